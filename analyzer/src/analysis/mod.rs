@@ -1,0 +1,13 @@
+//! Questions about a trace, answered as plain values. Nothing here prints.
+
+pub mod blocks;
+pub mod chart;
+pub mod check;
+pub mod diff;
+pub mod moment;
+pub mod sites;
+pub mod state;
+pub mod summary;
+pub mod top;
+pub mod trend;
+pub mod why;

@@ -1,0 +1,11 @@
+//! `poolscope blocks`.
+
+use super::context::Context;
+use crate::{Error, Result};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {}
+
+pub fn run(_args: &Args, _context: &Context) -> Result<()> {
+    Err(Error::usage("this build has no `blocks` command", "see `poolscope --help`"))
+}

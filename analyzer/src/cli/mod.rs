@@ -1,0 +1,71 @@
+//! The command line: a thin layer over the library, with a module for each command.
+
+mod blocks;
+mod check;
+mod context;
+mod convert;
+mod diff;
+mod export;
+mod plot;
+mod replay;
+mod summary;
+mod table;
+mod top;
+mod trend;
+mod why;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use context::Context;
+
+/// A flight recorder for memory allocators.
+#[derive(Parser)]
+#[command(name = "poolscope", version, max_term_width = 100)]
+enum Command {
+    /// Say what happened: how each trace ended, and its pools' counts and peaks
+    Summary(summary::Args),
+    /// Draw the paired chart of request sizes and pool totals
+    Plot(plot::Args),
+    /// Write the events as TSV or CSV
+    Table(table::Args),
+    /// Show a pool's blocks, free list and fragmentation at a moment
+    Blocks(blocks::Args),
+    /// Show who holds the memory at a moment
+    Top(top::Args),
+    /// Explain why memory ran out, and what would fix it
+    Why(why::Args),
+    /// Show what other allocator settings would have done
+    Replay(replay::Args),
+    /// Tell a leak from retention or a plateau
+    Trend(trend::Args),
+    /// Compare two runs
+    Diff(diff::Args),
+    /// Fail if a run breaks a limit: a gate for CI
+    Check(check::Args),
+    /// Write Parquet, Perfetto, pprof or folded stacks
+    Export(export::Args),
+    /// Save any input as a trace, filtered or scrubbed
+    Convert(convert::Args),
+}
+
+/// Runs the command that the process's arguments name.
+pub fn main() -> ExitCode {
+    let context = Context::default();
+    let result = match Command::parse() {
+        Command::Summary(args) => summary::run(&args, &context),
+        Command::Plot(args) => plot::run(&args, &context),
+        Command::Table(args) => table::run(&args, &context),
+        Command::Blocks(args) => blocks::run(&args, &context),
+        Command::Top(args) => top::run(&args, &context),
+        Command::Why(args) => why::run(&args, &context),
+        Command::Replay(args) => replay::run(&args, &context),
+        Command::Trend(args) => trend::run(&args, &context),
+        Command::Diff(args) => diff::run(&args, &context),
+        Command::Check(args) => check::run(&args, &context),
+        Command::Export(args) => export::run(&args, &context),
+        Command::Convert(args) => convert::run(&args, &context),
+    };
+    context.finish(result)
+}

@@ -1,0 +1,1 @@
+//! Runs a trace's requests through a model of an allocator.

@@ -1,0 +1,1 @@
+//! Filters, and parallel folds over the pieces of a trace.

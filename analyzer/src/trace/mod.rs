@@ -1,0 +1,242 @@
+//! A trace, mapped and checked: the one shape that every analysis reads.
+//!
+//! Opening verifies every checksum and decodes the notes, but no events. Events are reached through
+//! [`Piece`]s, which decode independently. Damage never fails a read: the damaged part is left out
+//! and listed in [`Trace::damage`].
+
+mod load;
+mod meta;
+mod spool;
+mod storage;
+
+use std::fs::File;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use poolscope_schema::chunk::{ChunkDecoder, PoolSummary};
+use poolscope_schema::live::LiveSet;
+use poolscope_schema::note::CheckpointReason;
+use poolscope_schema::record::RecordKind;
+use poolscope_schema::{Batch, Body, Columns, Event, Note, PoolId, Summary, decode_notes};
+
+pub use meta::{At, Meta, ReportedError, Span};
+use storage::Storage;
+
+use crate::{Error, Result};
+
+pub struct Trace {
+    path: PathBuf,
+    storage: Storage,
+    pieces: Vec<Piece>,
+    note_records: Vec<NoteRecord>,
+    checkpoints: Vec<CheckpointRef>,
+    whole: Option<Summary>,
+    meta: Meta,
+    state: State,
+    damage: Mutex<Vec<Damage>>,
+}
+
+/// How far the trace's writer got.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum State {
+    Finished,
+    /// The process is still running. Its latest events were read from its spool.
+    Running,
+    /// The process is gone and nobody finished the trace. Its last events were read from its
+    /// spool, so none is missing.
+    Abandoned,
+    /// The trace has no end and no spool, so its tail is missing. This is also listed as damage.
+    CutShort,
+}
+
+/// A stretch of consecutive events: a chunk, or an outline.
+#[derive(Debug, Clone)]
+pub struct Piece {
+    pub seqs: Range<u64>,
+    pub events: u64,
+    /// The earliest and the latest time, if every event has one.
+    pub time_us: Option<(u64, u64)>,
+    pub columns: Columns,
+    /// A budget took the events and left only the summary.
+    pub is_outline: bool,
+    payload: Range<usize>,
+}
+
+/// A part of the trace that could not be read.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Damage {
+    pub bytes: Range<u64>,
+    /// The ids that are missing here: `None` if none are, and ending at `u64::MAX` for a lost tail.
+    pub seqs: Option<Range<u64>>,
+    pub cause: String,
+}
+
+impl std::fmt::Display for Damage {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        match &self.seqs {
+            Some(seqs) if seqs.end == u64::MAX => {
+                write!(f, "anything from event {} on is missing", seqs.start)
+            }
+            Some(seqs) => write!(f, "events {} to {} are missing", seqs.start, seqs.end - 1),
+            None => write!(f, "marks, phases or other notes may be missing"),
+        }?;
+        write!(f, " (at byte {}: {})", self.bytes.start, self.cause)
+    }
+}
+
+/// A stored state of one pool, which [`Trace::checkpoint`] loads.
+#[derive(Debug, Clone)]
+pub struct CheckpointRef {
+    pub pool: PoolId,
+    pub reason: CheckpointReason,
+    /// The state holds just before the event with this id.
+    pub seq: u64,
+    records: Vec<NoteRecord>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+struct NoteRecord {
+    kind: RecordKind,
+    payload: Range<usize>,
+}
+
+impl Trace {
+    /// Maps a trace file, and reads what its spool still holds.
+    pub fn open(path: &Path) -> Result<Trace> {
+        // The spool comes first. Whatever the sealer takes from it meanwhile is then in the file.
+        let spool = spool::find(path);
+        let storage = File::open(path).and_then(|file| Storage::map(&file));
+        load::load(path, storage.map_err(|cause| Error::read(path, cause))?, spool)
+    }
+
+    /// Maps an open trace file, such as an importer's temporary one. Messages call it `name`.
+    pub fn from_file(name: &Path, file: &File) -> Result<Trace> {
+        load::load(name, Storage::map(file).map_err(|cause| Error::read(name, cause))?, None)
+    }
+
+    pub fn from_bytes(name: &Path, bytes: Vec<u8>) -> Result<Trace> {
+        load::load(name, Storage::own(bytes), None)
+    }
+
+    /// The input's name, as the user gave it.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn meta(&self) -> &Meta {
+        &self.meta
+    }
+
+    pub fn state(&self) -> State {
+        self.state
+    }
+
+    /// In sequence order, without overlap.
+    pub fn pieces(&self) -> &[Piece] {
+        &self.pieces
+    }
+
+    /// The summary of all pieces together; `None` if there are no events.
+    pub fn whole(&self) -> Option<&Summary> {
+        self.whole.as_ref()
+    }
+
+    /// One pool's part of [`Trace::whole`].
+    pub fn pool_summary(&self, pool: PoolId) -> Option<&PoolSummary> {
+        self.whole()?.pool(pool)
+    }
+
+    /// True if some event has a value in each of `columns`.
+    pub fn has(&self, columns: Columns) -> bool {
+        self.whole().is_some_and(|whole| whole.columns.contains(columns))
+    }
+
+    /// One past the last event's id.
+    pub fn end_seq(&self) -> u64 {
+        self.whole().map_or(0, |whole| whole.end_seq)
+    }
+
+    /// Where single events begin, if a budget took the earlier ones.
+    pub fn detail_begins(&self) -> Option<u64> {
+        self.pieces.iter().rfind(|piece| piece.is_outline).map(|piece| piece.seqs.end)
+    }
+
+    /// What was found damaged, on opening and while decoding since.
+    pub fn damage(&self) -> Vec<Damage> {
+        self.damage.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+
+    pub fn summary(&self, piece: &Piece) -> Summary {
+        // Opening decoded the same bytes.
+        self.storage.with(piece.payload.clone(), Summary::decode).unwrap_or_default()
+    }
+
+    /// Decodes a piece's events. `None` for an outline, or for a chunk that turns out to be
+    /// malformed, which is then added to [`Trace::damage`].
+    pub fn batch<'a>(
+        &self,
+        piece: &Piece,
+        wanted: Columns,
+        decoder: &'a mut ChunkDecoder,
+    ) -> Option<&'a Batch> {
+        if piece.is_outline {
+            return None;
+        }
+        let decoded =
+            self.storage.with(piece.payload.clone(), |payload| decoder.decode(payload, wanted));
+        decoded
+            .map_err(|cause| {
+                let bytes = piece.payload.start as u64..piece.payload.end as u64;
+                let found =
+                    Damage { bytes, seqs: Some(piece.seqs.clone()), cause: cause.to_string() };
+                let mut damage = self.damage.lock().unwrap_or_else(PoisonError::into_inner);
+                if !damage.contains(&found) {
+                    damage.push(found);
+                }
+            })
+            .ok()
+    }
+
+    /// Visits the events with ids in `seqs`, one by one and in order.
+    pub fn for_each_event(&self, seqs: Range<u64>, wanted: Columns, mut visit: impl FnMut(&Event)) {
+        let mut decoder = ChunkDecoder::default();
+        let first = self.pieces.partition_point(|piece| piece.seqs.end <= seqs.start);
+        for piece in self.pieces[first..].iter().take_while(|piece| piece.seqs.start < seqs.end) {
+            if let Some(batch) = self.batch(piece, wanted, &mut decoder) {
+                let events =
+                    batch.events().take(batch.index_of(seqs.end)).skip(batch.index_of(seqs.start));
+                events.for_each(|event| visit(&event));
+            }
+        }
+    }
+
+    /// Every note as it is stored, in the file's order. [`Trace::meta`] has them sorted out.
+    pub fn notes(&self) -> impl Iterator<Item = Note> {
+        self.note_records.iter().flat_map(|record| self.notes_in(record))
+    }
+
+    /// In order of `seq`.
+    pub fn checkpoints(&self) -> &[CheckpointRef] {
+        &self.checkpoints
+    }
+
+    pub fn checkpoint(&self, wanted: &CheckpointRef) -> LiveSet {
+        let mut live = LiveSet::default();
+        for note in wanted.records.iter().flat_map(|record| self.notes_in(record)) {
+            if let Body::Checkpoint(part) = &note.body
+                && (part.pool, part.reason, note.seq) == (wanted.pool, wanted.reason, wanted.seq)
+            {
+                live.restore(part);
+            }
+        }
+        live
+    }
+
+    fn notes_in(&self, record: &NoteRecord) -> Vec<Note> {
+        // Opening decoded the same bytes.
+        self.storage
+            .with(record.payload.clone(), |payload| decode_notes(record.kind, payload))
+            .unwrap_or_default()
+    }
+}

@@ -1,0 +1,283 @@
+//! A chunk's bytes: its summary, then columns, each a number, a length and one zstd frame.
+
+use std::io;
+use std::ops::BitOr;
+
+use serde::{Deserialize, Serialize};
+use zstd::zstd_safe::{self, CCtx, DCtx};
+
+use super::batch::Correction;
+use super::runs::Coding;
+use super::{Batch, Curve, MAX_EVENTS, Summary, addresses, varint};
+use crate::record::{self, RecordKind};
+use crate::{Error, Flags, Kind, PoolId, Shape, wire};
+
+const SHAPES: u8 = 0;
+const CODES: u8 = 1;
+const CORRECTIONS: u8 = 2;
+const ADDRESSES: u8 = 3;
+const FIRST_RUNS: u8 = 4;
+/// By run column: skipped ids, time, thread, stream, stack, private pool, source id, device free.
+const CODINGS: [Coding; 8] = {
+    use Coding::{Difference, Value};
+    [Difference, Difference, Value, Value, Value, Value, Difference, Value]
+};
+/// No column needs more than a correction's four numbers for every event.
+const MAX_COLUMN_BYTES: usize = 40 * MAX_EVENTS;
+const ZSTD_LEVEL: i32 = 1;
+
+/// A set of optional columns. Sequence ids, shapes and totals are always decoded.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Columns(u32);
+
+impl Columns {
+    pub const NONE: Columns = Columns(0);
+    pub const ADDRESS: Columns = Columns(1 << ADDRESSES);
+    pub const TIME: Columns = Columns(1 << 5);
+    pub const THREAD: Columns = Columns(1 << 6);
+    pub const STREAM: Columns = Columns(1 << 7);
+    pub const STACK: Columns = Columns(1 << 8);
+    pub const PRIVATE_POOL: Columns = Columns(1 << 9);
+    pub const SOURCE_ID: Columns = Columns(1 << 10);
+    pub const DEVICE_FREE: Columns = Columns(1 << 11);
+    pub const ALL: Columns = Columns(0b1111_1110_1000);
+
+    pub fn contains(self, other: Columns) -> bool {
+        self.0 & other.0 == other.0
+    }
+
+    pub(super) fn present_in(batch: &Batch) -> Columns {
+        let runs = batch.runs().into_iter().zip(FIRST_RUNS..);
+        let bits =
+            runs.fold(0, |bits, (runs, number)| bits | u32::from(!runs.is_empty()) << number);
+        let addresses = batch.addresses.iter().any(|&address| address != 0);
+        Columns((bits | u32::from(addresses) << ADDRESSES) & Columns::ALL.0)
+    }
+
+    fn wants(self, number: u8) -> bool {
+        let always = !Columns::ALL.0;
+        usize::from(number) < usize::from(FIRST_RUNS) + CODINGS.len()
+            && (self.0 | always) >> number & 1 == 1
+    }
+}
+
+impl BitOr for Columns {
+    type Output = Columns;
+
+    fn bitor(self, other: Columns) -> Columns {
+        Columns(self.0 | other.0)
+    }
+}
+
+#[derive(Default)]
+pub struct ChunkEncoder {
+    zstd: CCtx<'static>,
+    column: Vec<u8>,
+    packed: Vec<u8>,
+    curve: Curve,
+}
+
+impl ChunkEncoder {
+    /// Appends `batch` to `out` as one record, unless it is empty.
+    pub fn append(&mut self, batch: &Batch, out: &mut Vec<u8>) -> io::Result<()> {
+        if batch.is_empty() {
+            return Ok(());
+        }
+        record::append(out, RecordKind::CHUNK, |out| {
+            wire::append_framed(out, &Summary::of(batch, &mut self.curve));
+            self.column(SHAPES, out, |column| encode_shapes(&batch.shapes, column))?;
+            self.column(CODES, out, |column| encode_codes(batch, column))?;
+            self.column(CORRECTIONS, out, |column| encode_corrections(&batch.corrections, column))?;
+            self.column(ADDRESSES, out, |column| addresses::encode(batch, column))?;
+            for ((runs, coding), number) in batch.runs().into_iter().zip(CODINGS).zip(FIRST_RUNS..)
+            {
+                self.column(number, out, |column| runs.encode(coding, column))?;
+            }
+            Ok(())
+        })
+    }
+
+    fn column(
+        &mut self,
+        number: u8,
+        out: &mut Vec<u8>,
+        fill: impl FnOnce(&mut Vec<u8>),
+    ) -> io::Result<()> {
+        self.column.clear();
+        fill(&mut self.column);
+        if self.column.is_empty() {
+            return Ok(());
+        }
+        self.packed.clear();
+        self.packed.reserve(zstd_safe::compress_bound(self.column.len()));
+        let packed = self.zstd.compress(&mut self.packed, &self.column, ZSTD_LEVEL);
+        packed.map_err(|code| io::Error::other(zstd_safe::get_error_name(code)))?;
+        out.push(number);
+        out.extend((self.packed.len() as u32).to_le_bytes());
+        out.extend(&self.packed);
+        Ok(())
+    }
+}
+
+/// Decodes chunks into one reused [`Batch`]. Keep one for each thread.
+#[derive(Default)]
+pub struct ChunkDecoder {
+    zstd: DCtx<'static>,
+    column: Vec<u8>,
+    batch: Batch,
+}
+
+impl ChunkDecoder {
+    /// Decodes the payload of a [`RecordKind::CHUNK`] record, and of its optional columns `wanted`.
+    pub fn decode(&mut self, mut payload: &[u8], wanted: Columns) -> Result<&Batch, Error> {
+        let summary = Summary::decode(payload)?;
+        wire::take_framed(&mut payload, "a chunk's summary")?;
+        let events = summary.events.min(MAX_EVENTS as u64 + 1) as usize;
+        let batch = &mut self.batch;
+        batch.clear(summary.first_seq);
+        batch.opening.extend(summary.pools.iter().map(|pool| (pool.pool, pool.opening)));
+
+        let malformed = Error::Malformed { what: "a chunk's list of columns" };
+        let mut last_number = None;
+        while let Some((&number, rest)) = payload.split_first() {
+            payload = rest;
+            let packed = wire::take_framed(&mut payload, "a column")?;
+            if last_number.replace(number) >= Some(number)
+                || (number > CODES && batch.len() != events)
+            {
+                return Err(malformed);
+            }
+            if !wanted.wants(number) {
+                continue;
+            }
+            inflate(&mut self.zstd, packed, MAX_COLUMN_BYTES, &mut self.column)?;
+            match number {
+                SHAPES => decode_shapes(&self.column, batch)?,
+                CODES => decode_codes(&self.column, events, batch)?,
+                CORRECTIONS => decode_corrections(&self.column, batch)?,
+                ADDRESSES => addresses::decode(&self.column, batch)?,
+                _ => {
+                    let index = usize::from(number - FIRST_RUNS);
+                    batch.runs_mut()[index].decode(CODINGS[index], &self.column, events)?;
+                }
+            }
+        }
+        let skips_rise = batch.skipped.spans(0..events).map(|(_, skipped)| skipped).is_sorted();
+        if batch.len() != events
+            || !skips_rise
+            || batch.seq(events - 1) != summary.end_seq - 1
+            || batch.seq(0) != summary.first_seq
+        {
+            return Err(malformed);
+        }
+        Ok(batch)
+    }
+}
+
+/// Decompresses one zstd frame that states its size, of at most `limit` bytes.
+pub(crate) fn inflate(
+    zstd: &mut DCtx,
+    packed: &[u8],
+    limit: usize,
+    out: &mut Vec<u8>,
+) -> Result<(), Error> {
+    let what = "compressed data";
+    let bytes = zstd_safe::get_frame_content_size(packed)
+        .ok()
+        .flatten()
+        .ok_or(Error::Malformed { what })?;
+    if bytes > limit as u64 {
+        return Err(Error::TooLarge { what, bytes, limit: limit as u64 });
+    }
+    out.clear();
+    out.reserve(bytes as usize);
+    zstd.decompress(out, packed).map(drop).map_err(|_| Error::Malformed { what })
+}
+
+fn encode_shapes(shapes: &[Shape], out: &mut Vec<u8>) {
+    varint::put(out, shapes.len() as u64);
+    out.extend(shapes.iter().map(|shape| shape.pool.0));
+    out.extend(shapes.iter().map(|shape| shape.kind as u8));
+    out.extend(shapes.iter().map(|shape| shape.flags.0));
+    shapes.iter().for_each(|shape| varint::put_unpredictable(out, shape.block_bytes));
+    shapes
+        .iter()
+        .for_each(|s| varint::put(out, varint::zigzag(s.block_bytes.wrapping_sub(s.size_bytes))));
+}
+
+fn decode_shapes(mut bytes: &[u8], batch: &mut Batch) -> Result<(), Error> {
+    let malformed = || Error::Malformed { what: "the shape column" };
+    let count = varint::take(&mut bytes)?;
+    if count > MAX_EVENTS as u64 {
+        return Err(malformed());
+    }
+    let count = count as usize;
+    let (fixed, mut bytes) = bytes.split_at_checked(3 * count).ok_or_else(malformed)?;
+    let mut declared = [false; PoolId::COUNT];
+    batch.opening.iter().for_each(|opening| declared[opening.0.index()] = true);
+    for index in 0..count {
+        let pool = Some(PoolId(fixed[index]))
+            .filter(|pool| declared[pool.index()])
+            .ok_or_else(malformed)?;
+        let kind = *Kind::ALL.get(usize::from(fixed[count + index])).ok_or_else(malformed)?;
+        let flags = Flags(fixed[2 * count + index]);
+        batch.shapes.push(Shape { flags, ..Shape::new(pool, kind, varint::take(&mut bytes)?) });
+    }
+    for shape in &mut batch.shapes {
+        shape.size_bytes =
+            shape.block_bytes.wrapping_sub(varint::unzigzag(varint::take(&mut bytes)?));
+    }
+    Ok(())
+}
+
+/// All the low bytes, then all the high bytes if there are more than 256 shapes.
+fn encode_codes(batch: &Batch, out: &mut Vec<u8>) {
+    out.extend(batch.codes.iter().map(|&code| code as u8));
+    if batch.shapes.len() > 256 {
+        out.extend(batch.codes.iter().map(|&code| (code >> 8) as u8));
+    }
+}
+
+fn decode_codes(bytes: &[u8], events: usize, batch: &mut Batch) -> Result<(), Error> {
+    let malformed = Error::Malformed { what: "the code column" };
+    let wide = batch.shapes.len() > 256;
+    if events > MAX_EVENTS || bytes.len() != events << u8::from(wide) {
+        return Err(malformed);
+    }
+    let (low, high) = bytes.split_at(events);
+    if wide {
+        batch
+            .codes
+            .extend(low.iter().zip(high).map(|(&low, &high)| u16::from_le_bytes([low, high])));
+    } else {
+        batch.codes.extend(low.iter().map(|&low| u16::from(low)));
+    }
+    let highest = batch.codes.iter().fold(0, |highest, &code| code.max(highest));
+    if usize::from(highest) < batch.shapes.len() { Ok(()) } else { Err(malformed) }
+}
+
+fn encode_corrections(corrections: &[Correction], out: &mut Vec<u8>) {
+    let mut next_index = 0;
+    for correction in corrections {
+        varint::put(out, u64::from(correction.index - next_index));
+        for difference in [correction.allocated, correction.pending, correction.reserved] {
+            varint::put(out, varint::zigzag(difference));
+        }
+        next_index = correction.index + 1;
+    }
+}
+
+fn decode_corrections(mut bytes: &[u8], batch: &mut Batch) -> Result<(), Error> {
+    let mut next_index = 0u64;
+    while !bytes.is_empty() {
+        let index = next_index.saturating_add(varint::take(&mut bytes)?);
+        if index >= batch.len() as u64 {
+            return Err(Error::Malformed { what: "the correction column" });
+        }
+        let mut difference = || varint::take(&mut bytes).map(varint::unzigzag);
+        let (allocated, pending, reserved) = (difference()?, difference()?, difference()?);
+        batch.corrections.push(Correction { index: index as u32, allocated, pending, reserved });
+        next_index = index + 1;
+    }
+    Ok(())
+}

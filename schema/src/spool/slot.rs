@@ -1,0 +1,186 @@
+//! One slot of the ring: a data word, and a tag word that is written last.
+//!
+//! | Tag bits | Allocate (form 0), free (1) | Control (2) | Continuation (3) |
+//! | --- | --- | --- | --- |
+//! | 0-1 | lap | lap | lap |
+//! | 2-3 | form | form | form |
+//! | 4-7 | realloc (4), pool (5) | type | |
+//! | 6-17 | block size minus request | argument (8-63) | 7 bytes of payload (8-63) |
+//! | 18-41 | block size | | |
+//! | 42-63 | thread | | |
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Flags, Kind, Note, PoolId, Shape, StackId, wire};
+
+const PAYLOAD_BYTES: usize = 15;
+const SHAPE_BITS: u64 = (1 << 42) - 4;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Slot {
+    pub data: u64,
+    pub tag: u64,
+}
+
+/// What a slot says when it is not a heap event.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Control {
+    /// A position that was taken and not needed.
+    Void,
+    /// The time of the heap events that follow.
+    Tick { time_us: u64 },
+    /// A pool's reserved total moved by a wrapping difference: for the pool's next event, or if
+    /// `late` for its last.
+    Reserved { pool: PoolId, change: u64, late: bool },
+    /// The stack of the heap event in the next slot.
+    Stack(StackId),
+    /// A [`RawEvent`] follows, in continuation slots.
+    Event { bytes: usize },
+    /// A [`Note`] follows, in continuation slots.
+    Note { bytes: usize },
+}
+
+/// Any event, as its writer knows it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RawEvent {
+    pub shape: Shape,
+    /// 0 if unknown.
+    pub address: u64,
+    pub time_us: u64,
+    pub thread: u32,
+    pub stream: Option<u64>,
+    pub stack: Option<StackId>,
+    /// The pool's own totals after the event. Where they are `None`, the sealer keeps them.
+    pub allocated_bytes: Option<u64>,
+    pub reserved_bytes: Option<u64>,
+    pub private_pool: Option<u32>,
+    pub device_free_bytes: Option<u64>,
+}
+
+impl RawEvent {
+    pub const MAX_BYTES: usize = 128;
+
+    /// Encodes without allocating.
+    pub fn encode<'a>(&self, buffer: &'a mut [u8; RawEvent::MAX_BYTES]) -> &'a [u8] {
+        wire::write(buffer, self).unwrap_or_default()
+    }
+}
+
+/// A note as it goes into the ring. Its `seq` is filled in when it comes out.
+pub fn encode_note(note: &Note) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    wire::append(&mut bytes, note);
+    bytes
+}
+
+impl Slot {
+    /// A heap event in one slot: an allocation or a free in pool 0 or 1, of a block under 16 MiB
+    /// that exceeds its request by less than 4 KiB. `None` for any other event.
+    #[inline]
+    pub fn compact(shape: &Shape, address: u64, thread: u32) -> Option<Slot> {
+        let slack = shape.block_bytes.wrapping_sub(shape.size_bytes);
+        let (kind, realloc, pool) =
+            (shape.kind as u64, u64::from(shape.flags.0), u64::from(shape.pool.0));
+        let thread = u64::from(thread);
+        let fits =
+            (kind | realloc | pool) >> 1 | slack >> 12 | shape.block_bytes >> 24 | thread >> 22
+                == 0;
+        let tag = kind << 2
+            | realloc << 4
+            | pool << 5
+            | slack << 6
+            | shape.block_bytes << 18
+            | thread << 42;
+        fits.then_some(Slot { data: address, tag })
+    }
+
+    pub fn control(control: Control) -> Slot {
+        let (number, argument, data) = match control {
+            Control::Void => (0, 0, 0),
+            Control::Tick { time_us } => (1, 0, time_us),
+            Control::Reserved { pool, change, late } => {
+                (2, u64::from(pool.0) | u64::from(late) << 8, change)
+            }
+            Control::Stack(stack) => (3, 0, u64::from(stack.0)),
+            Control::Event { bytes } => (4, 0, bytes as u64),
+            Control::Note { bytes } => (5, 0, bytes as u64),
+        };
+        Slot { data, tag: 2 << 2 | number << 4 | argument << 8 }
+    }
+
+    /// The slots that carry `payload` behind a control slot.
+    pub fn continuations(payload: &[u8]) -> impl Iterator<Item = Slot> {
+        payload.chunks(PAYLOAD_BYTES).map(|piece| {
+            let mut bytes = [0; 16];
+            bytes[..piece.len()].copy_from_slice(piece);
+            let both = u128::from_le_bytes(bytes);
+            Slot { data: both as u64, tag: 3 << 2 | ((both >> 64) as u64) << 8 }
+        })
+    }
+
+    pub fn continuation_count(payload_bytes: usize) -> u64 {
+        payload_bytes.div_ceil(PAYLOAD_BYTES) as u64
+    }
+
+    /// The lap bits of a slot written at `position` in a ring of `slots`. They tell a slot of this
+    /// lap from one of the lap before, so slots are never cleared.
+    #[inline]
+    pub fn lap(position: u64, slots: u64) -> u64 {
+        position >> slots.trailing_zeros() & 3
+    }
+
+    #[inline]
+    pub fn is_compact(&self) -> bool {
+        self.tag & 8 == 0
+    }
+
+    /// Equal for compact slots of equal shape.
+    #[inline]
+    pub fn shape_key(&self) -> u64 {
+        self.tag & SHAPE_BITS
+    }
+
+    /// A compact slot's shape.
+    #[inline]
+    pub fn shape(&self) -> Shape {
+        let block_bytes = self.tag >> 18 & 0xff_ffff;
+        Shape {
+            pool: PoolId((self.tag >> 5 & 1) as u8),
+            kind: if self.tag & 4 == 0 { Kind::Allocate } else { Kind::Free },
+            flags: Flags((self.tag >> 4 & 1) as u8),
+            size_bytes: block_bytes.wrapping_sub(self.tag >> 6 & 0xfff),
+            block_bytes,
+        }
+    }
+
+    /// A compact slot's thread.
+    #[inline]
+    pub fn thread(&self) -> u32 {
+        (self.tag >> 42) as u32
+    }
+
+    /// `None` for other forms, and for control slots of an unknown type.
+    pub fn as_control(&self) -> Option<Control> {
+        let (argument, data) = (self.tag >> 8, self.data);
+        Some(match (self.tag >> 2 & 3, self.tag >> 4 & 15) {
+            (2, 0) => Control::Void,
+            (2, 1) => Control::Tick { time_us: data },
+            (2, 2) => Control::Reserved {
+                pool: PoolId(argument as u8),
+                change: data,
+                late: argument >> 8 & 1 == 1,
+            },
+            (2, 3) => Control::Stack(StackId(data as u32)),
+            (2, 4) => Control::Event { bytes: data as u32 as usize },
+            (2, 5) => Control::Note { bytes: data as u32 as usize },
+            _ => return None,
+        })
+    }
+
+    /// A continuation slot's bytes.
+    pub fn payload(&self) -> [u8; PAYLOAD_BYTES] {
+        let [payload @ .., _] =
+            (u128::from(self.data) | u128::from(self.tag >> 8) << 64).to_le_bytes();
+        payload
+    }
+}

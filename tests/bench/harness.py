@@ -1,0 +1,75 @@
+"""What the benchmarks share: running a command, and comparing commands in interleaved rounds."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+REPOSITORY = Path(__file__).resolve().parents[2]
+RELEASE = Path(os.environ.get("CARGO_TARGET_DIR", REPOSITORY / "target")) / "release"
+POOLSCOPE = RELEASE / "poolscope"
+MIB = 1 << 20
+PR_SET_CHILD_SUBREAPER = 36
+
+
+@dataclass(frozen=True)
+class Cost:
+    wall_s: float
+    cpu_s: float
+    """User and system time of the command and all that it started, daemons included."""
+    peak_rss_bytes: int
+    """Of the largest single process."""
+
+
+Round = Mapping[str, Cost]
+
+
+def run(command: Sequence[str | Path], env: Mapping[str, str] | None = None) -> Cost:
+    """Runs a command to its end, and its orphans too. Its output is thrown away."""
+    ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    with tempfile.TemporaryFile() as errors, tempfile.NamedTemporaryFile("r") as peak:
+        start = time.perf_counter()
+        # A child's peak starts at its parent's size, so the small `time` is the parent.
+        process = subprocess.Popen(
+            ["time", "-f", "%M", "-o", peak.name, *map(str, command)],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=errors,
+            env={**os.environ, **(env or {})},
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        wall_s = time.perf_counter() - start
+        process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode != 0:
+            errors.seek(0)
+            raise RuntimeError(f"{command} failed: {errors.read().decode(errors='replace')}")
+        cpu_s = usage.ru_utime + usage.ru_stime
+        try:
+            while True:
+                orphan = os.wait4(-1, 0)[2]
+                cpu_s += orphan.ru_utime + orphan.ru_stime
+        except ChildProcessError:
+            return Cost(wall_s, cpu_s, int(peak.read()) * 1024)
+
+
+def interleave(contenders: Mapping[str, Callable[[], Cost]], rounds: int) -> list[Round]:
+    """Runs every contender once per round, so that the machine's noise falls on all alike."""
+    return [{name: contender() for name, contender in contenders.items()} for _ in range(rounds)]
+
+
+def median(rounds: Sequence[Round], figure: Callable[[Round], float]) -> float:
+    """The median over rounds of a figure, usually a ratio, computed within each round."""
+    return statistics.median(figure(costs) for costs in rounds)
+
+
+def report(what: str, measured: str, target: str = "", met: bool | None = None) -> None:
+    """Prints one row of the results, as Markdown."""
+    verdict = {True: "met", False: "MISSED", None: ""}[met]
+    print(f"| {what} | {measured} | {target} | {verdict} |", flush=True)

@@ -1,1 +1,121 @@
-//! The sites analysis.
+//! Call sites: who asked for memory.
+//!
+//! [`Weights`] sums blocks by stack, [`Stacks`] turns stack ids into source frames, and
+//! [`Sites`] joins the two, grouping stacks by the user's own line.
+
+mod debug_files;
+mod frame;
+mod rank;
+mod stacks;
+mod symbols;
+mod weights;
+
+use std::cmp::Reverse;
+
+use foldhash::HashMap;
+use poolscope_schema::StackId;
+use serde::Serialize;
+
+pub use frame::Frame;
+pub use stacks::Stacks;
+pub use symbols::{Embedding, embed_symbols};
+pub use weights::{Weight, Weights};
+
+use crate::trace::Trace;
+
+/// Which stacks make up one site.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Grouping {
+    /// Those with the same innermost line of the user's own code.
+    #[default]
+    OwnLine,
+    /// Those whose frames are all the same.
+    Stack,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+pub struct Site {
+    /// The site in a few words, such as `forward (model.py:88)`.
+    pub name: String,
+    pub bytes: u64,
+    pub blocks: u64,
+    /// One standard error of `bytes`; `None` where that is exact.
+    pub error_bytes: Option<u64>,
+    /// The user's own line, or failing that the most telling frame, as an index into `frames`.
+    pub own_frame: Option<usize>,
+    /// How many different stacks pass through the site.
+    pub stacks: usize,
+    /// The stack that holds the most, innermost first. Empty for blocks that have no stack.
+    pub frames: Vec<Frame>,
+    /// The outermost frames were not recorded.
+    pub truncated: bool,
+}
+
+impl Site {
+    pub fn own(&self) -> Option<&Frame> {
+        self.frames.get(self.own_frame?)
+    }
+}
+
+/// Stacks that make up one site, before its frames are copied out.
+#[derive(Debug, Clone)]
+pub struct Group {
+    /// The stack that holds the most.
+    pub leader: Option<StackId>,
+    pub members: Vec<Option<StackId>>,
+    pub weight: Weight,
+}
+
+impl Group {
+    /// Groups weighted stacks, largest first.
+    pub fn all(stacks: &Stacks, weights: &Weights, grouping: Grouping) -> Vec<Group> {
+        let mut groups: Vec<Group> = Vec::new();
+        let mut by_key = HashMap::default();
+        for (stack, weight) in weights.largest_first() {
+            let index = *by_key.entry(stacks.key(stack, grouping)).or_insert(groups.len());
+            if index == groups.len() {
+                groups.push(Group { leader: stack, members: vec![], weight: Weight::default() });
+            }
+            groups[index].members.push(stack);
+            groups[index].weight.merge(&weight);
+        }
+        groups.sort_by_key(|group| Reverse(group.weight.bytes()));
+        groups
+    }
+
+    pub fn site(&self, stacks: &Stacks) -> Site {
+        Site {
+            name: stacks.name(self.leader),
+            bytes: self.weight.bytes(),
+            blocks: self.weight.blocks(),
+            error_bytes: self.weight.error_bytes(),
+            own_frame: stacks.own_index(self.leader),
+            stacks: stacks.count_distinct(&self.members),
+            frames: stacks.frames(self.leader).cloned().collect(),
+            truncated: stacks.is_truncated(self.leader),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+pub struct Sites {
+    /// Largest first.
+    pub sites: Vec<Site>,
+    /// Stacks were sampled, so the figures are unbiased estimates.
+    pub estimated: bool,
+    /// Why some frames have no names.
+    pub remarks: Vec<String>,
+}
+
+impl Sites {
+    /// The `limit` largest sites.
+    pub fn of(trace: &Trace, weights: &Weights, grouping: Grouping, limit: usize) -> Sites {
+        let stacks = Stacks::resolve(trace, weights.stack_ids());
+        let groups = Group::all(&stacks, weights, grouping);
+        Sites {
+            sites: groups.iter().take(limit).map(|group| group.site(&stacks)).collect(),
+            estimated: weights.is_estimated(),
+            remarks: stacks.remarks().to_vec(),
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! Tells the user's own frames from those of libraries, runtimes and allocators.
+//!
+//! A stack's site is its innermost frame of the highest rank. Nothing in a trace says whose code
+//! a frame is, so the rules go by where files are installed and by well-known names.
+
+use super::frame::{Frame, base_name};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Rank {
+    /// Allocators and their thin wrappers, and what starts a process or a thread.
+    Plumbing,
+    /// A language's standard library, or a framework's core.
+    Runtime,
+    /// Installed code of others.
+    Library,
+    Own,
+    /// Under an interpreter, any Python frame says more than a native one.
+    PythonRuntime,
+    PythonLibrary,
+    PythonOwn,
+}
+
+#[rustfmt::skip]
+const PLUMBING: &[&str] = &[
+    "malloc", "calloc", "realloc", "reallocarray", "aligned_alloc", "posix_memalign", "memalign",
+    "strdup", "strndup", "xmalloc", "xcalloc", "xrealloc", "xstrdup", "xmemdup", "zmalloc",
+    "zcalloc", "zrealloc", "_start", "start_thread", "clone", "clone3", "__clone", "__clone3",
+];
+#[rustfmt::skip]
+const PLUMBING_PREFIXES: &[&str] = &[
+    "operator new", "__libc_", "__rust_", "__rustc", "__rdl_", "__rg_", "poolscope_recorder::",
+    "g_malloc", "g_realloc", "ztrymalloc", "ztrycalloc", "ztryrealloc", "zmalloc_", "zcalloc_",
+    "zrealloc_", "CRYPTO_malloc", "CRYPTO_zalloc", "PyMem_", "_PyMem_", "PyObject_Malloc",
+    "PyObject_Calloc", "PyObject_Realloc", "_PyObject_Malloc", "_PyObject_Calloc",
+    "_PyObject_Realloc", "torch::unwind", "torch::CapturedTraceback", "torch::cuda::", "c10::",
+    "c10_npu::", "at::detail::", "at::native::empty", "at::native::resize", "at::empty",
+    "at::_ops::empty", "aten::empty", "aten::resize_", "at::(anonymous namespace)::",
+];
+const RUNTIME_PREFIXES: &[&str] =
+    &["std::", "core::", "alloc::", "hashbrown::", "__gnu_cxx::", "torch::", "at::", "aten::"];
+#[rustfmt::skip]
+const RUNTIME_PATHS: &[&str] = &[
+    "/rustc/", "/rustlib/", "/rust/deps/", "/include/c++/", "/libstdc++", "/sysdeps/", "/python-3.",
+    "/Python-3.", "/python-split",
+];
+#[rustfmt::skip]
+const RUNTIME_MODULES: &[&str] = &[
+    "libc.", "libc-", "libc++", "libstdc++", "libgcc_s", "libpthread", "libdl.", "libm.", "ld-",
+    "libstd-", "libjemalloc", "libtcmalloc", "libmimalloc",
+];
+#[rustfmt::skip]
+const LIBRARY_PATHS: &[&str] = &[
+    "/usr/include/", "/usr/local/include/", "/registry/src/", "/git/checkouts/", "/third_party/",
+    "/vendor/", "/_deps/", "/site-packages/", "/dist-packages/",
+];
+const LIBRARY_DIRECTORIES: &[&str] =
+    &["/lib/", "/lib64/", "/usr/lib/", "/usr/lib64/", "/usr/local/lib/", "/usr/local/cuda"];
+/// Python packages that do the allocating on everybody's behalf.
+const FRAMEWORKS: &[&str] =
+    &["torch/", "torch_npu/", "paddle/", "numpy/", "triton/", "einops/", "poolscope/"];
+
+pub(super) fn rank(frame: &Frame) -> Rank {
+    let file = frame.file.as_deref().unwrap_or("").replace('\\', "/");
+    let is_python = [".py", ".pyx", ".ipynb"].iter().any(|ending| file.ends_with(ending))
+        || (file.starts_with('<') && frame.module.is_none());
+    if is_python { python(&file) } else { native(frame, &file) }
+}
+
+fn python(file: &str) -> Rank {
+    let in_framework = |path: &str| FRAMEWORKS.iter().any(|package| path.starts_with(package));
+    if let Some((_, installed)) = file.rsplit_once("-packages/") {
+        return if in_framework(installed) { Rank::PythonRuntime } else { Rank::PythonLibrary };
+    }
+    let lower = file.to_ascii_lowercase();
+    let standard = lower.contains("/lib/python3")
+        || lower.contains("/lib64/python3")
+        || (lower.contains("/python3") || lower.contains("conda")) && lower.contains("/lib/");
+    let generated = ["<frozen", "<built-in", "<eval_with_key"].iter().any(|p| file.starts_with(p))
+        || file.contains("/torchinductor_");
+    // The profiler cuts off the directory of installed packages.
+    if standard || generated || in_framework(file) || file.contains("/pytorch/torch/") {
+        Rank::PythonRuntime
+    } else {
+        Rank::PythonOwn
+    }
+}
+
+fn native(frame: &Frame, file: &str) -> Rank {
+    let function = owner(frame.function.as_deref().unwrap_or(""));
+    let module = frame.module.as_deref().unwrap_or("");
+    let starts = |text: &str, list: &[&str]| list.iter().any(|prefix| text.starts_with(prefix));
+    let holds = |text: &str, list: &[&str]| list.iter().any(|part| text.contains(part));
+
+    if is_recorder(frame) || PLUMBING.contains(&function) || starts(function, PLUMBING_PREFIXES) {
+        Rank::Plumbing
+    } else if function.starts_with("torch::autograd::generated::") && function.contains("::apply(")
+        || function.starts_with("torch::autograd::AccumulateGrad::")
+    {
+        // A backward pass has no Python frames; its node at least names the operation.
+        Rank::Library
+    } else if starts(base_name(module), RUNTIME_MODULES)
+        || holds(file, RUNTIME_PATHS)
+        || starts(function, RUNTIME_PREFIXES) && !(file.ends_with(".rs") && frame.line.is_some())
+    {
+        Rank::Runtime
+    } else if module.is_empty() && frame.line.is_none() {
+        if function.is_empty() { Rank::Plumbing } else { Rank::Runtime }
+    } else if holds(file, LIBRARY_PATHS)
+        || module.contains(".so")
+            && (starts(module, LIBRARY_DIRECTORIES) || holds(module, LIBRARY_PATHS))
+    {
+        Rank::Library
+    } else {
+        Rank::Own
+    }
+}
+
+/// True for the frames of our own Rust allocator, which are no part of the program.
+pub(super) fn is_recorder(frame: &Frame) -> bool {
+    frame.function.as_deref().is_some_and(|name| owner(name).starts_with("poolscope_recorder::"))
+}
+
+/// The path that says whose a function is. For Rust's `<Type as Trait>::f` that is the type's,
+/// or the trait's where the type is generic or built in.
+fn owner(function: &str) -> &str {
+    let Some(inner) = function.strip_prefix('<') else { return function };
+    let inner = inner.trim_start_matches(['<', '&']).trim_start_matches("mut ");
+    match inner.split_once(" as ") {
+        Some((own_type, of_trait)) if !own_type.contains("::") => of_trait,
+        _ => inner,
+    }
+}

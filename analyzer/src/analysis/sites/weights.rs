@@ -1,0 +1,163 @@
+//! Blocks summed by stack.
+//!
+//! Where stacks are sampled, a block that carried one with probability `p` stands for `1 / p`
+//! blocks (the Horvitz-Thompson estimator), and blocks without one count for nothing.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use foldhash::HashMap;
+use poolscope_schema::chunk::ChunkDecoder;
+use poolscope_schema::note::{Block, SiteTotal, StackMode};
+use poolscope_schema::{Columns, Kind, PoolId, StackId};
+use rayon::prelude::*;
+
+use crate::analysis::state::PoolState;
+use crate::trace::Trace;
+
+/// An amount of memory, exact or estimated.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Weight {
+    seen_bytes: u64,
+    seen_blocks: u64,
+    /// What the sampled blocks stand for, besides themselves.
+    unseen_bytes: f64,
+    unseen_blocks: f64,
+    variance: f64,
+}
+
+impl Weight {
+    pub fn exact(blocks: u64, bytes: u64) -> Weight {
+        Weight { seen_bytes: bytes, seen_blocks: blocks, ..Default::default() }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.seen_bytes.saturating_add(self.unseen_bytes.round() as u64)
+    }
+
+    pub fn blocks(&self) -> u64 {
+        self.seen_blocks.saturating_add(self.unseen_blocks.round() as u64)
+    }
+
+    /// One standard error of [`Weight::bytes`]; `None` if that is exact.
+    pub fn error_bytes(&self) -> Option<u64> {
+        (self.variance > 0.0).then(|| self.variance.sqrt().round() as u64)
+    }
+
+    pub fn merge(&mut self, other: &Weight) {
+        self.seen_bytes = self.seen_bytes.saturating_add(other.seen_bytes);
+        self.seen_blocks = self.seen_blocks.saturating_add(other.seen_blocks);
+        self.unseen_bytes += other.unseen_bytes;
+        self.unseen_blocks += other.unseen_blocks;
+        self.variance += other.variance;
+    }
+}
+
+#[derive(Debug, Clone, Default)]
+pub struct Weights {
+    interval_bytes: Option<u64>,
+    by_stack: HashMap<Option<StackId>, Weight>,
+}
+
+impl Weights {
+    /// No weight yet, for blocks of `pool`.
+    pub fn new(trace: &Trace, pool: PoolId) -> Weights {
+        Weights::with_mode(trace.meta().pool(pool).map_or(StackMode::Off, |pool| pool.stacks))
+    }
+
+    pub fn with_mode(mode: StackMode) -> Weights {
+        let interval_bytes = match mode {
+            StackMode::Sampled { interval_bytes } => Some(interval_bytes),
+            StackMode::Off | StackMode::All => None,
+        };
+        Weights { interval_bytes, by_stack: HashMap::default() }
+    }
+
+    /// The allocated blocks of a state, those known only as site totals included.
+    pub fn live(trace: &Trace, state: &PoolState) -> Weights {
+        let mut weights = Weights::new(trace, state.pool);
+        state.allocated().for_each(|block| weights.add_block(block));
+        state.site_totals.iter().for_each(|total| weights.add_total(total));
+        weights
+    }
+
+    /// Every allocation with an id in `seqs`, freed or not. Those in outlines are left out.
+    pub fn allocations(trace: &Trace, pool: PoolId, seqs: Range<u64>) -> Weights {
+        let empty = || Weights::new(trace, pool);
+        let pieces = trace.pieces().par_iter();
+        pieces
+            .filter(|piece| piece.seqs.start < seqs.end && seqs.start < piece.seqs.end)
+            .map_init(ChunkDecoder::default, |decoder, piece| {
+                let mut weights = empty();
+                let Some(batch) = trace.batch(piece, Columns::STACK, decoder) else {
+                    return weights;
+                };
+                let indexes = batch.index_of(seqs.start)..batch.index_of(seqs.end);
+                for (span, stack) in batch.stack.spans(indexes) {
+                    let stack = stack.map(|id| StackId(id as u32));
+                    for shape in span.map(|index| batch.shape(index)) {
+                        if shape.pool == pool && shape.kind == Kind::Allocate {
+                            weights.add(stack, 1, shape.block_bytes, shape.block_bytes as f64);
+                        }
+                    }
+                }
+                weights
+            })
+            .reduce(empty, |mut all, more| {
+                all.merge(&more);
+                all
+            })
+    }
+
+    pub fn add_block(&mut self, block: &Block) {
+        self.add(block.stack, 1, block.block_bytes, block.block_bytes as f64);
+    }
+
+    /// Sampled blocks whose own sizes are gone are weighted by their mean size.
+    pub fn add_total(&mut self, total: &SiteTotal) {
+        let mean_bytes = total.block_bytes as f64 / total.blocks.max(1) as f64;
+        self.add(total.stack, total.blocks, total.block_bytes, mean_bytes);
+    }
+
+    /// Adds blocks that were each drawn as a block of `drawn_bytes`.
+    fn add(&mut self, stack: Option<StackId>, blocks: u64, bytes: u64, drawn_bytes: f64) {
+        let mut weight = Weight::exact(blocks, bytes);
+        if let Some(interval_bytes) = self.interval_bytes {
+            if stack.is_none() {
+                return;
+            }
+            // With p = 1 - exp(-x), a block stands for 1 / p - 1 = 1 / (exp(x) - 1) others.
+            let others = 1.0 / (drawn_bytes.max(1.0) / interval_bytes as f64).exp_m1();
+            weight.unseen_blocks = blocks as f64 * others;
+            weight.unseen_bytes = bytes as f64 * others;
+            weight.variance =
+                (bytes as f64).powi(2) / blocks.max(1) as f64 * others * (others + 1.0);
+        }
+        self.by_stack.entry(stack).or_default().merge(&weight);
+    }
+
+    pub fn merge(&mut self, other: &Weights) {
+        for (stack, weight) in &other.by_stack {
+            self.by_stack.entry(*stack).or_default().merge(weight);
+        }
+    }
+
+    pub fn is_estimated(&self) -> bool {
+        self.interval_bytes.is_some()
+    }
+
+    pub fn get(&self, stack: Option<StackId>) -> Weight {
+        self.by_stack.get(&stack).copied().unwrap_or_default()
+    }
+
+    pub fn stack_ids(&self) -> impl Iterator<Item = StackId> {
+        self.by_stack.keys().flatten().copied()
+    }
+
+    /// Each stack's weight. `None` stands for the blocks that have no stack.
+    pub fn largest_first(&self) -> Vec<(Option<StackId>, Weight)> {
+        let mut all: Vec<_> = self.by_stack.iter().map(|(&id, &weight)| (id, weight)).collect();
+        all.sort_unstable_by_key(|(id, weight)| (Reverse(weight.bytes()), *id));
+        all
+    }
+}

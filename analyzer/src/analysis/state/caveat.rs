@@ -1,0 +1,164 @@
+//! What keeps a pool's state from being the whole truth.
+
+use std::fmt;
+
+use poolscope_schema::Flags;
+use poolscope_schema::note::Basis;
+
+use super::follow::Held;
+use super::{PoolState, overlap, sum};
+use crate::trace::Trace;
+
+struct Size(u64);
+
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} bytes", self.0)
+    }
+}
+
+/// Its `Display` is a sentence for the user.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Caveat {
+    /// Events are missing between the last checkpoint and this instant.
+    Gap {
+        events: Option<u64>,
+    },
+    /// The totals include memory that no known block accounts for.
+    Unlisted {
+        bytes: u64,
+    },
+    /// The listed blocks add up to more than the totals.
+    Overlisted {
+        bytes: u64,
+    },
+    /// The totals leave out whatever was allocated before recording began.
+    SinceStart,
+    /// A checkpoint gave some blocks only as totals, of which `freed_bytes` have gone since.
+    SiteTotals {
+        blocks: u64,
+        bytes: u64,
+        freed_bytes: u64,
+    },
+    Unaddressed {
+        allocations: u64,
+    },
+    InferredSizes {
+        blocks: u64,
+    },
+    /// The known segments do not add up to the reserved total.
+    Segments {
+        listed_bytes: u64,
+        reserved_bytes: u64,
+    },
+}
+
+impl Caveat {
+    /// True if memory that looks free may be in use, or the other way round.
+    pub fn blurs_free_blocks(&self) -> bool {
+        !matches!(self, Caveat::InferredSizes { .. })
+    }
+}
+
+impl fmt::Display for Caveat {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match *self {
+            Caveat::Gap { events } => write!(
+                f,
+                "{} events are missing before this moment: blocks allocated in the gap are not \
+                 listed, and blocks freed in it may still be",
+                events.map_or("some".to_owned(), |events| events.to_string()),
+            ),
+            Caveat::Unlisted { bytes } => write!(
+                f,
+                "{} is in blocks whose allocation the trace does not hold (inherited, older than \
+                 the recording, or lost), so they are not listed",
+                Size(bytes),
+            ),
+            Caveat::Overlisted { bytes } => write!(
+                f,
+                "the listed blocks exceed the pool's total by {}: the trace lacks some frees",
+                Size(bytes),
+            ),
+            Caveat::SinceStart => {
+                write!(f, "blocks allocated before recording began are neither listed nor counted")
+            }
+            Caveat::SiteTotals { blocks, bytes, freed_bytes } => {
+                write!(
+                    f,
+                    "the size budget kept {blocks} blocks ({}) only as totals by call site",
+                    Size(bytes),
+                )?;
+                if freed_bytes > 0 {
+                    let freed = Size(freed_bytes);
+                    write!(f, "; up to {freed} of that has since been freed, at unknown sites")?;
+                }
+                Ok(())
+            }
+            Caveat::Unaddressed { allocations } => {
+                write!(f, "{allocations} allocations have no address, and are not followed")
+            }
+            Caveat::InferredSizes { blocks } => {
+                write!(f, "the size is inferred, not reported, for {blocks} of the live blocks")
+            }
+            Caveat::Segments { listed_bytes, reserved_bytes } => write!(
+                f,
+                "the known segments cover {}, but the pool has reserved {}",
+                Size(listed_bytes),
+                Size(reserved_bytes),
+            ),
+        }
+    }
+}
+
+/// Sets the state's caveats and its unlisted bytes.
+pub(super) fn account(trace: &Trace, held: &Held, state: &mut PoolState) {
+    let caveats = &mut state.caveats;
+    let followed = held.from_seq..held.seq;
+    let gaps = trace.meta().gaps.iter().filter(|(at, _)| followed.contains(&at.seq));
+    let damage = trace.damage().into_iter().filter_map(|damage| damage.seqs);
+    let damage = damage.filter(|seqs| overlap(seqs, &followed));
+    let missing = gaps
+        .map(|(_, gap)| gap.events)
+        .chain(damage.map(|seqs| (seqs.end < u64::MAX).then(|| seqs.end - seqs.start)))
+        .reduce(|a, b| a.zip(b).map(|(a, b)| a.saturating_add(b)));
+    caveats.extend(missing.map(|events| Caveat::Gap { events }));
+
+    let mut listed_bytes = held.listed_bytes();
+    if !held.site_totals.is_empty() {
+        let bytes = sum(held.site_totals.iter().map(|site| site.block_bytes));
+        let blocks = sum(held.site_totals.iter().map(|site| site.blocks));
+        let freed_bytes = held.unmatched_frees.block_bytes.min(bytes);
+        listed_bytes = listed_bytes.saturating_sub(freed_bytes);
+        caveats.push(Caveat::SiteTotals { blocks, bytes, freed_bytes });
+    }
+
+    let basis = trace.meta().pool(state.pool).map(|pool| pool.basis);
+    if basis == Some(Basis::SinceStart) {
+        caveats.push(Caveat::SinceStart);
+    }
+    // Paddle's totals are not those after the event, so they cannot be held against the blocks.
+    if basis != Some(Basis::Paddle) {
+        let active_bytes = state.totals.active_bytes();
+        state.unlisted_bytes = active_bytes.saturating_sub(listed_bytes);
+        if state.unlisted_bytes > 0 {
+            caveats.push(Caveat::Unlisted { bytes: state.unlisted_bytes });
+        } else if listed_bytes > active_bytes {
+            caveats.push(Caveat::Overlisted { bytes: listed_bytes - active_bytes });
+        }
+    }
+
+    if held.unaddressed > 0 {
+        caveats.push(Caveat::Unaddressed { allocations: held.unaddressed });
+    }
+    let inferred = held.blocks.iter().filter(|block| block.flags.has(Flags::INFERRED)).count();
+    if inferred > 0 {
+        caveats.push(Caveat::InferredSizes { blocks: inferred as u64 });
+    }
+    if let (Some(segments), Some(reserved_bytes)) = (&state.segments, state.totals.reserved_bytes) {
+        let listed_bytes = sum(segments.iter().map(|segment| segment.size_bytes));
+        if listed_bytes != reserved_bytes {
+            caveats.push(Caveat::Segments { listed_bytes, reserved_bytes });
+        }
+    }
+}

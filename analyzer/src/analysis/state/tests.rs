@@ -1,0 +1,1 @@
+//! The state, checked against a plain [`LiveSet`].

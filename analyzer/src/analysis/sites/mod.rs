@@ -8,6 +8,8 @@ mod frame;
 mod rank;
 mod stacks;
 mod symbols;
+#[cfg(test)]
+mod tests;
 mod weights;
 
 use std::cmp::Reverse;

@@ -1,1 +1,4 @@
-//! Runs a trace's requests through a model of an allocator.
+//! What other allocator settings would have done with a trace's requests.
+
+pub mod caching;
+pub mod policy;

@@ -1,0 +1,124 @@
+//! Giving memory back to the driver: garbage collection, oversize blocks and the full flush.
+
+use super::Caching;
+use super::heap::{ArenaId, BlockId, State};
+use crate::replay::policy::{Extent, Lane, LaneId};
+
+impl Caching {
+    /// What a flush would give back now, pending frees apart.
+    pub fn releasable(&self) -> Vec<Extent> {
+        self.cached().into_iter().map(|(_, extent)| extent).collect()
+    }
+
+    pub(super) fn release_cached(&mut self) {
+        for (id, extent) in self.cached() {
+            self.release(id, extent.address, extent.size_bytes);
+        }
+    }
+
+    /// Gives back a range of a free block: all of an ordinary segment, or pages of an expandable one.
+    pub(super) fn release(&mut self, id: BlockId, address: u64, size_bytes: u64) {
+        self.driver.release(Extent { address, size_bytes, ..self.extent(id) });
+        let mut id = id;
+        if self.heap[id].expandable {
+            id = self.heap.carve(id, address.wrapping_sub(self.heap[id].address), size_bytes);
+            self.heap.settle(id, State::Unmapped);
+        }
+        if self.heap[id].is_whole_segment() {
+            self.heap.remove_segment(id);
+        }
+    }
+
+    /// Releases the default large pool's long idle segments while it is above its threshold.
+    pub(super) fn collect_garbage(&mut self) {
+        let (Some(threshold), Some(limit)) =
+            (self.settings.garbage_collection_threshold, self.limit_bytes())
+        else {
+            return;
+        };
+        let goal_bytes = (threshold * limit as f64) as u64;
+        if !self.driver.would_pass(goal_bytes, 0) {
+            return;
+        }
+        let mut idle = self.free_blocks(&self.lanes_where(|pool| pool.is_none()), false);
+        idle.retain(|&id| self.heap[id].is_whole_segment() && !self.heap[id].expandable);
+        while !idle.is_empty() && self.driver.would_pass(goal_bytes, 0) {
+            let age =
+                |id: &BlockId| u64::from(self.heap.searches.wrapping_sub(self.heap[*id].freed_at));
+            let (total, count) = (idle.iter().map(age).sum::<u64>(), idle.len() as u64);
+            let (old, young) = idle.iter().partition::<Vec<_>, _>(|id| age(id) * count >= total);
+            old.into_iter().for_each(|id| self.release_segment(id));
+            idle = young;
+        }
+    }
+
+    /// Releases blocks too large to split. True if they add up to the request.
+    pub(super) fn release_oversize(&mut self, arena: ArenaId, size_bytes: u64) -> bool {
+        let Some(max_split) = self.settings.max_split_bytes else { return false };
+        let goal_bytes = size_bytes.max(max_split);
+        let free = &self.heap.arena(arena).free;
+        let can_go = |id: BlockId| !self.heap[id].expandable && self.heap[id].is_whole_segment();
+        if let Some(enough) = free.best_fit(goal_bytes).filter(|entry| can_go(entry.id)) {
+            self.release_segment(enough.id);
+            return true;
+        }
+        let oversize = free.iter().rev().take_while(|entry| entry.size_bytes >= max_split);
+        let smaller = oversize.filter(|entry| entry.size_bytes < goal_bytes && can_go(entry.id));
+        let mut released_bytes = 0;
+        for entry in smaller.collect::<Vec<_>>() {
+            self.release_segment(entry.id);
+            released_bytes += entry.size_bytes;
+            if released_bytes >= goal_bytes {
+                return true;
+            }
+        }
+        false
+    }
+
+    fn release_segment(&mut self, id: BlockId) {
+        self.release(id, self.heap[id].address, self.heap[id].size_bytes);
+    }
+
+    /// The free blocks that a flush takes memory from, in its order, each with that memory.
+    fn cached(&self) -> Vec<(BlockId, Extent)> {
+        let default = self.lanes_where(|pool| pool.is_none());
+        let retired = self.lanes_where(|pool| pool.is_some_and(|id| self.retired.contains(&id)));
+        let mut cached = Vec::new();
+        for (lanes, small) in
+            [(&default, false), (&default, true), (&retired, true), (&retired, false)]
+        {
+            let (pages, segments) = (self.free_blocks(lanes, small).into_iter())
+                .filter_map(|id| Some((id, self.releasable_part(id)?)))
+                .partition::<Vec<_>, _>(|(_, extent)| extent.expandable);
+            cached.extend(segments.into_iter().chain(pages));
+        }
+        cached
+    }
+
+    fn releasable_part(&self, id: BlockId) -> Option<Extent> {
+        let block = &self.heap[id];
+        if !block.expandable {
+            return block.is_whole_segment().then(|| self.extent(id));
+        }
+        let page_bytes = self.settings.page_bytes(block.arena.is_small());
+        let to_next_page =
+            (block.base.wrapping_sub(block.address) as i64).rem_euclid(page_bytes as i64);
+        let size_bytes =
+            block.size_bytes.checked_sub(to_next_page as u64)? / page_bytes * page_bytes;
+        let address = block.address.wrapping_add(to_next_page as u64);
+        (size_bytes > 0).then(|| Extent { address, size_bytes, ..self.extent(id) })
+    }
+
+    /// By private pool, then stream.
+    fn lanes_where(&self, wanted: impl Fn(Option<u32>) -> bool) -> Vec<(LaneId, Lane)> {
+        let mut lanes: Vec<_> =
+            self.heap.lanes().filter(|(_, lane)| wanted(lane.private_pool)).collect();
+        lanes.sort_unstable_by_key(|&(_, lane)| lane);
+        lanes
+    }
+
+    fn free_blocks(&self, lanes: &[(LaneId, Lane)], small: bool) -> Vec<BlockId> {
+        let lists = lanes.iter().map(|&(lane, _)| &self.heap.arena(ArenaId::new(lane, small)).free);
+        lists.flat_map(|list| list.iter().map(|entry| entry.id)).collect()
+    }
+}

@@ -1,0 +1,20 @@
+//! What an input may ask of us. Each limit is far above real use, and listed in `docs/inputs.md`.
+
+/// Containers inside containers, in a pickle or in JSON.
+pub const NESTING: usize = 128;
+/// One string in a pickle, one value in JSON that we keep, one line of text.
+pub const TEXT_BYTES: usize = 1 << 20;
+/// Names and paths are cut to this length on their way into a trace.
+pub const NAME_BYTES: usize = 4 << 10;
+/// Deeper stacks lose their outer frames, and say so.
+pub const STACK_FRAMES: usize = 1024;
+/// Compression inside compression.
+pub const COMPRESSION_LAYERS: usize = 2;
+/// Past [`EXPANSION_GRACE_BYTES`], how many times its own size a compressed input may grow.
+pub const EXPANSION_RATIO: u64 = 500;
+pub const EXPANSION_GRACE_BYTES: u64 = 32 << 20;
+/// The most that a compressed input may grow to.
+pub const EXPANDED_BYTES: u64 = 128 << 30;
+/// Past [`PICKLE_GRACE_BYTES`], the memory that a pickle's objects may take for each byte read.
+pub const PICKLE_BYTES_PER_BYTE: u64 = 4;
+pub const PICKLE_GRACE_BYTES: u64 = 64 << 20;

@@ -5,6 +5,8 @@ pub mod chart;
 pub mod check;
 pub mod diff;
 pub mod moment;
+pub mod outcome;
+pub mod phases;
 pub mod sites;
 pub mod state;
 pub mod summary;

@@ -1,1 +1,12 @@
-//! Filters, and parallel folds over the pieces of a trace.
+//! Selects events, and visits them in parallel.
+
+mod args;
+mod filter;
+mod fold;
+mod progress;
+mod windows;
+
+pub use args::{FilterArgs, Interval, find_pool, kind_name};
+pub use filter::{Coverage, Filter};
+pub use fold::{Scratch, fold_pieces, map_in_order};
+pub use progress::Progress;

@@ -1,1 +1,8 @@
-//! Renders text.
+//! Text for terminals, spreadsheets and Markdown. Whatever came from a trace or a user passes
+//! through here, and stays text.
+
+mod escape;
+mod table;
+
+pub use escape::{csv, markdown, shell_command, shorten, terminal, terminal_lines, tsv};
+pub use table::{Format, Table};

@@ -1,0 +1,212 @@
+//! How a run ended, and which of its traces and pools deserves the first look.
+
+use poolscope_schema::note::{Ending, Pool};
+use poolscope_schema::{Kind, PoolId};
+use serde::Serialize;
+
+use super::moment::{failures, outlined_failures};
+use super::phases::{self, SpanIndex};
+use crate::trace::{State, Trace};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Ok,
+    Failed,
+    Oom,
+    Killed,
+    Running,
+    #[default]
+    Unknown,
+}
+
+impl Status {
+    pub fn name(self) -> &'static str {
+        match self {
+            Status::Ok => "ok",
+            Status::Failed => "failed",
+            Status::Oom => "oom",
+            Status::Killed => "killed",
+            Status::Running => "running",
+            Status::Unknown => "unknown",
+        }
+    }
+
+    /// True for `failed`, `oom` and `killed`.
+    pub fn is_failure(self) -> bool {
+        matches!(self, Status::Failed | Status::Oom | Status::Killed)
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+pub struct Outcome {
+    pub status: Status,
+    /// The type of the error that the program reported; or else `OOMKilled`, `OutOfMemory` or the
+    /// signal's name.
+    pub error_type: Option<String>,
+    pub error_message: Option<String>,
+    /// The innermost phase that was open when the run failed.
+    pub failed_phase: Option<String>,
+    /// The same with the phases around it, as in `train/backward`.
+    pub failed_phase_path: Option<String>,
+    pub failed_step: Option<u64>,
+    pub exit_code: Option<i32>,
+    pub signal: Option<i32>,
+    /// The kernel's OOM killer is known to have ended the process.
+    pub oom_killed: bool,
+    /// How the process ended, in words; `None` if the trace does not say.
+    pub ending: Option<String>,
+}
+
+impl Outcome {
+    pub fn of(trace: &Trace) -> Outcome {
+        let meta = trace.meta();
+        let status = status(trace);
+        let (exit_code, signal) = match ending(trace) {
+            Some(Ending::Exited { code }) => (Some(code), None),
+            Some(Ending::Signalled { signal, .. }) => (None, Some(signal)),
+            _ => (None, None),
+        };
+        let oom_killed = is_oom_killed(trace);
+        let error = meta.errors.last();
+        let refused = status == Status::Oom && !oom_killed;
+        let span = match error {
+            Some(error) => error.span,
+            None if refused => span_of_last_failure(trace),
+            None if status.is_failure() => meta.spans.iter().rposition(|span| span.end.is_none()),
+            None => None,
+        };
+        let error_type = match error {
+            Some(error) => Some(error.type_name.clone()),
+            None if oom_killed => Some("OOMKilled".to_owned()),
+            None if refused => Some("OutOfMemory".to_owned()),
+            None => signal.map(signal_name),
+        };
+        Outcome {
+            status,
+            error_type,
+            error_message: error.map(|error| error.message.clone()).filter(|m| !m.is_empty()),
+            failed_phase: phases::name(meta, span).map(str::to_owned),
+            failed_phase_path: phases::path(meta, span),
+            failed_step: phases::step(meta, span),
+            exit_code,
+            signal,
+            oom_killed,
+            ending: ending_in_words(trace),
+        }
+    }
+}
+
+/// A trace's status alone, which takes no decoding.
+pub fn status(trace: &Trace) -> Status {
+    let meta = trace.meta();
+    let refused = meta.pools.iter().any(|pool| has_failures(trace, pool.id));
+    match (ending(trace), meta.errors.last()) {
+        (None, _) if trace.state() == State::Running => Status::Running,
+        _ if is_oom_killed(trace) => Status::Oom,
+        (_, Some(error)) if means_out_of_memory(&error.type_name, &error.message) => Status::Oom,
+        (Some(Ending::Signalled { signal, .. }), _) if !is_crash(signal) => Status::Killed,
+        (_, Some(_)) => Status::Failed,
+        (Some(Ending::Exited { code: 0 } | Ending::Replaced | Ending::Stopped), _) => Status::Ok,
+        (Some(Ending::Vanished { .. }), _) => Status::Killed,
+        (None, _) if trace.state() == State::Abandoned => Status::Killed,
+        _ if refused => Status::Oom,
+        (Some(_), _) => Status::Failed,
+        (None, _) => Status::Unknown,
+    }
+}
+
+/// The highest allocated total of a pool, counting the one that it opened with.
+pub fn peak_allocated_bytes(trace: &Trace, pool: &Pool) -> u64 {
+    let reached = trace.pool_summary(pool.id).map_or(0, |own| own.peak_allocated.bytes);
+    reached.max(pool.opening.allocated_bytes)
+}
+
+/// The pool that failed, else the one with the highest peak, a GPU's before the host's.
+pub fn main_pool(trace: &Trace) -> Option<&Pool> {
+    let pools = trace.meta().pools.iter().rev();
+    pools.max_by_key(|pool| (has_failures(trace, pool.id), weight(trace, pool)))
+}
+
+/// Orders a run's traces: one with something to show, then one that failed, then the highest peak.
+/// With a `pool`, only that pool's peak counts.
+pub fn interest(trace: &Trace, pool: Option<PoolId>) -> impl Ord + Send + use<> {
+    let pool = pool.map_or_else(|| main_pool(trace), |id| trace.meta().pool(id));
+    let weight = pool.map(|pool| weight(trace, pool)).filter(|weight| weight.1 > 0);
+    let rss = trace.meta().samples.iter().filter_map(|(_, sample)| sample.rss_bytes).max();
+    let status = status(trace);
+    (weight.is_some(), status == Status::Oom, status.is_failure(), weight, rss)
+}
+
+fn weight(trace: &Trace, pool: &Pool) -> (bool, u64) {
+    let peak_bytes = peak_allocated_bytes(trace, pool);
+    (pool.name.starts_with("gpu:") && peak_bytes > 0, peak_bytes)
+}
+
+fn has_failures(trace: &Trace, pool: PoolId) -> bool {
+    trace.pool_summary(pool).is_some_and(|own| own.count(Kind::Failed) > 0)
+}
+
+fn ending(trace: &Trace) -> Option<Ending> {
+    trace.meta().ending.map(|(_, ending)| ending)
+}
+
+fn is_oom_killed(trace: &Trace) -> bool {
+    matches!(
+        ending(trace),
+        Some(
+            Ending::Signalled { out_of_memory: true, .. }
+                | Ending::Vanished { out_of_memory: true }
+        )
+    )
+}
+
+fn span_of_last_failure(trace: &Trace) -> Option<usize> {
+    let last_of = |pool: &Pool| {
+        let detailed = failures(trace, pool.id).next_back().map(|e| (e.seq, e.thread));
+        detailed.or_else(|| Some((outlined_failures(trace, pool.id).next_back()?, None)))
+    };
+    let (seq, thread) = trace.meta().pools.iter().filter_map(last_of).max()?;
+    SpanIndex::new(trace.meta()).at(seq, thread)
+}
+
+fn means_out_of_memory(type_name: &str, message: &str) -> bool {
+    let type_name = type_name.to_lowercase().replace(['_', ' '], "");
+    let types = ["outofmemory", "memoryerror", "badalloc", "resourceexhausted", "allocerror"];
+    let message = message.to_lowercase();
+    types.iter().any(|word| type_name.contains(word))
+        || ["out of memory", "can't allocate memory"].iter().any(|words| message.contains(words))
+}
+
+/// True for the signals that a program brings on itself.
+fn is_crash(signal: i32) -> bool {
+    matches!(signal, 4..=8 | 11 | 31)
+}
+
+/// Traces are recorded on Linux, so the numbers are Linux's wherever they are read.
+fn signal_name(signal: i32) -> String {
+    const NAMES: &str = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM \
+                         STKFLT CHLD CONT STOP TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO \
+                         PWR SYS";
+    let named = NAMES.split(' ').zip(1..).find(|&(_, number)| number == signal);
+    named.map_or_else(|| format!("signal {signal}"), |(name, _)| format!("SIG{name}"))
+}
+
+/// What became of the process, as in "the process ...".
+pub fn ending_in_words(trace: &Trace) -> Option<String> {
+    Some(match (ending(trace), trace.state()) {
+        _ if is_oom_killed(trace) => "was killed by the kernel's OOM killer".to_owned(),
+        (Some(Ending::Exited { code }), _) => format!("exited with code {code}"),
+        (Some(Ending::Signalled { signal, .. }), _) => {
+            let verb = if is_crash(signal) { "crashed with" } else { "was killed by" };
+            format!("{verb} {}", signal_name(signal))
+        }
+        (Some(Ending::Replaced), _) => "went on as another program, through exec".to_owned(),
+        (Some(Ending::Stopped), _) => "stopped its recording".to_owned(),
+        (Some(Ending::Vanished { .. }), _) | (None, State::Abandoned) => {
+            "was killed, or ended without finishing its trace".to_owned()
+        }
+        (None, State::Running) => "is still running".to_owned(),
+        (None, _) => return None,
+    })
+}

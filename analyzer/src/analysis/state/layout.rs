@@ -42,17 +42,19 @@ pub enum BlockState {
     Free,
 }
 
+impl BlockState {
+    pub fn of(block: &Block) -> BlockState {
+        if block.flags.has(Flags::PENDING) { BlockState::Pending } else { BlockState::Used }
+    }
+}
+
 impl Extent {
     pub fn live(block: &Block) -> Extent {
         Extent { address: block.address, size_bytes: block.block_bytes, block: Some(*block) }
     }
 
     pub fn state(&self) -> BlockState {
-        match self.block {
-            None => BlockState::Free,
-            Some(block) if block.flags.has(Flags::PENDING) => BlockState::Pending,
-            Some(_) => BlockState::Used,
-        }
+        self.block.as_ref().map_or(BlockState::Free, BlockState::of)
     }
 
     pub fn end(&self) -> u64 {

@@ -193,7 +193,8 @@ fn totals_before(trace: &Trace, pool: PoolId, seq: u64) -> Option<Totals> {
     trace.meta().pool(pool).map(|pool| pool.opening)
 }
 
-fn sum(sizes: impl IntoIterator<Item = u64>) -> u64 {
+/// A sum that saturates, since sizes in a trace may be anything.
+pub(crate) fn sum(sizes: impl IntoIterator<Item = u64>) -> u64 {
     sizes.into_iter().fold(0, u64::saturating_add)
 }
 

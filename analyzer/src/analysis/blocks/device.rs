@@ -1,0 +1,64 @@
+//! The physical memory under a pool, as far as the trace tells.
+
+use poolscope_schema::note::{DeviceSample, Pool, Sample};
+use poolscope_schema::{Columns, Kind};
+use serde::Serialize;
+
+use crate::trace::Trace;
+
+/// A GPU's memory, or the machine's for a pool on the host. Other processes use it too.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+pub struct Physical {
+    pub used_bytes: Option<u64>,
+    pub free_bytes: Option<u64>,
+    pub total_bytes: Option<u64>,
+}
+
+impl Physical {
+    /// From a failed allocation next to `seq` if there is one, else from the latest sample.
+    pub(super) fn at(trace: &Trace, pool: &Pool, seq: u64) -> Option<Physical> {
+        let samples = &trace.meta().samples;
+        let earlier = &samples[..samples.partition_point(|(at, _)| at.seq <= seq)];
+        let sampled = earlier.last().and_then(|(_, sample)| Physical::sampled(trace, pool, sample));
+        let mut physical = sampled.unwrap_or_default();
+        physical.total_bytes = physical.total_bytes.or(pool.capacity_bytes);
+
+        let around = seq.saturating_sub(1)..seq.saturating_add(1);
+        trace.for_each_event(around, Columns::DEVICE_FREE, |event| {
+            if (event.shape.pool, event.shape.kind) == (pool.id, Kind::Failed)
+                && let Some(free_bytes) = event.device_free_bytes
+            {
+                physical.free_bytes = Some(free_bytes);
+                physical.used_bytes = physical.total_bytes.and_then(|t| t.checked_sub(free_bytes));
+            }
+        });
+        Some(physical).filter(|physical| *physical != Physical::default())
+    }
+
+    fn sampled(trace: &Trace, pool: &Pool, sample: &Sample) -> Option<Physical> {
+        let Some(number) = pool.name.strip_prefix("gpu:") else {
+            return Some(Physical {
+                used_bytes: sample.machine_used_bytes,
+                free_bytes: sample.machine_available_bytes,
+                total_bytes: sample.machine_total_bytes,
+            });
+        };
+        let device = sampled_device(trace, number.parse().ok()?, &sample.devices)?;
+        Some(Physical {
+            used_bytes: Some(device.used_bytes),
+            free_bytes: device.total_bytes.checked_sub(device.used_bytes),
+            total_bytes: Some(device.total_bytes),
+        })
+    }
+}
+
+/// Samples number the machine's GPUs, and a program only those that it is shown.
+fn sampled_device(trace: &Trace, number: u32, devices: &[DeviceSample]) -> Option<DeviceSample> {
+    let mut environment = trace.meta().process.environment.iter();
+    let index = match (devices, environment.find(|(key, _)| key == "CUDA_VISIBLE_DEVICES")) {
+        ([only], _) if number == 0 => only.index,
+        (_, Some((_, shown))) => shown.split(',').nth(number as usize)?.trim().parse().ok()?,
+        (_, None) => number,
+    };
+    devices.iter().find(|device| device.index == index).copied()
+}

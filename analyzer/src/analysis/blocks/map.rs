@@ -87,7 +87,9 @@ fn clusters(blocks: &[Block]) -> Vec<Bar> {
                 bar.blocks.push(live);
                 bar.size_bytes += gap_bytes + live.0;
             }
-            None => bars.push(Bar { address: block.address, size_bytes: live.0, blocks: vec![live] }),
+            None => {
+                bars.push(Bar { address: block.address, size_bytes: live.0, blocks: vec![live] })
+            }
         }
     }
     bars

@@ -6,7 +6,7 @@ mod map;
 mod parts;
 
 use poolscope_schema::Flags;
-use poolscope_schema::note::{Block, Segment};
+use poolscope_schema::note::{Basis, Block, Segment};
 use serde::Serialize;
 
 pub use device::Physical;
@@ -14,24 +14,32 @@ pub use distribution::{SizeRange, size_edges};
 pub use map::{Bar, Map, Section};
 pub use parts::{Part, PartName};
 
+use super::moment::Position;
 use super::sites::{Frame, Stacks};
-use super::state::{BlockState, Caveat, Extent, Layout, Pin, PoolState, sum};
+use super::state::{BlockState, Caveat, Extent, Layout, Pin, PoolState, Selection, sum};
 use crate::trace::Trace;
 
 /// The most blocks that are named for one pin.
 const NAMED_PINNING_BLOCKS: usize = 8;
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Options {
     /// The most free blocks, and the most pins, to list.
     pub limit: usize,
     pub list_all_free: bool,
     pub list_all_blocks: bool,
+    /// Narrows the lists of blocks. The tables always cover the whole pool.
+    pub selection: Selection,
 }
 
 impl Default for Options {
     fn default() -> Options {
-        Options { limit: 10, list_all_free: false, list_all_blocks: false }
+        Options {
+            limit: 10,
+            list_all_free: false,
+            list_all_blocks: false,
+            selection: Selection::default(),
+        }
     }
 }
 
@@ -39,8 +47,7 @@ impl Default for Options {
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Blocks {
     pub pool: String,
-    /// The state is that just before this event.
-    pub seq: u64,
+    pub at: Position,
     /// How many pools the trace has.
     pub pools: usize,
     pub allocated_bytes: u64,
@@ -108,7 +115,8 @@ pub struct Pinned {
 }
 
 impl Blocks {
-    pub fn of(trace: &Trace, state: &PoolState, options: Options) -> Blocks {
+    /// `state` is the pool's at `at`.
+    pub fn of(trace: &Trace, state: &PoolState, at: Position, options: &Options) -> Blocks {
         let declared = trace.meta().pool(state.pool).cloned().unwrap_or_default();
         let layout = state.layout();
         let parts = parts::Parts::of(trace, state, layout.as_ref());
@@ -123,6 +131,11 @@ impl Blocks {
         let stacks = Stacks::resolve(trace, named.iter().filter_map(|block| block.stack));
         let rows = Rows { stacks, parts: &parts, has_request_sizes: declared.has_request_sizes };
 
+        let selected = |segment: Option<&Segment>, extent: &Extent| match &extent.block {
+            Some(block) => options.selection.takes(block),
+            None => options.selection.takes_free(extent.size_bytes, segment.and_then(|s| s.stream)),
+        };
+
         let totals = state.totals;
         let summary = trace.pool_summary(state.pool);
         let free_bytes = layout.as_ref().map(Layout::free_bytes);
@@ -132,7 +145,7 @@ impl Blocks {
         let caveats = state.caveats.iter().map(Caveat::to_string);
         Blocks {
             pool: declared.name.clone(),
-            seq: state.seq,
+            at,
             pools: trace.meta().pools.len(),
             allocated_bytes: totals.allocated_bytes,
             pending_bytes: totals.pending_bytes,
@@ -151,20 +164,27 @@ impl Blocks {
             free_is_estimated: layout.is_some()
                 && state.caveats.iter().any(Caveat::blurs_free_blocks),
             idle_share: shortfall(Some(totals.active_bytes()), totals.reserved_bytes)
-                .filter(|_| declared.basis != poolscope_schema::note::Basis::Paddle),
+                .filter(|_| declared.basis != Basis::Paddle),
             fragmentation: shortfall(largest_free_bytes, free_bytes),
             physical: Physical::at(trace, &declared, state.seq),
             unlisted_bytes: state.unlisted_bytes,
-            distribution: distribution::of(state, layout.as_ref(), declared.name.starts_with("gpu:")),
+            distribution: distribution::of(
+                state,
+                layout.as_ref(),
+                declared.name.starts_with("gpu:"),
+            ),
             free_blocks: layout.as_ref().map(|layout| {
-                let free = layout.free_blocks().into_iter().take(free_limit);
+                let free = layout.free_blocks().into_iter();
+                let free = free.filter(|(s, extent)| selected(Some(s), extent)).take(free_limit);
                 free.map(|(segment, extent)| rows.row(Some(segment), extent)).collect()
             }),
             pins: pins.map(|pins| pins.iter().map(|pin| rows.pinned(pin)).collect()),
             pinned_bytes: all_pins.as_ref().map(|pins| sum(pins.iter().map(|pin| pin.idle_bytes))),
             blocks: options.list_all_blocks.then(|| {
                 let mut all = Vec::new();
-                each_block(state, layout.as_ref(), |s, extent| all.push(rows.row(s, extent)));
+                each_block(state, layout.as_ref(), |segment, extent| {
+                    all.extend(selected(segment, extent).then(|| rows.row(segment, extent)));
+                });
                 all.sort_by_key(|row| row.address);
                 all
             }),

@@ -19,6 +19,7 @@ use poolscope_schema::StackId;
 use serde::Serialize;
 
 pub use frame::Frame;
+use rank::{Rank, rank};
 pub use stacks::Stacks;
 pub use symbols::{Embedding, embed_symbols};
 pub use weights::{Weight, Weights};
@@ -56,6 +57,25 @@ pub struct Site {
 impl Site {
     pub fn own(&self) -> Option<&Frame> {
         self.frames.get(self.own_frame?)
+    }
+
+    /// What the site called to get its memory, unless that was the allocator itself.
+    pub fn callee(&self) -> Option<&Frame> {
+        let inner = self.frames.get(..self.own_frame?)?;
+        let callee = if self.own()?.module.is_some() {
+            inner.last()
+        } else {
+            // What a Python line calls first is mostly a dispatcher, so look further in.
+            inner.iter().rev().max_by_key(|frame| rank(frame))
+        };
+        callee.filter(|frame| rank(frame) > Rank::Plumbing)
+    }
+
+    /// The frames that lead to the site, innermost first, without those of frameworks between.
+    pub fn callers(&self) -> impl Iterator<Item = &Frame> {
+        let own = self.own().map(rank);
+        let outer = self.frames.iter().skip(self.own_frame.map_or(0, |own| own + 1));
+        outer.filter(move |frame| Some(rank(frame)) >= own && rank(frame) > Rank::Runtime)
     }
 }
 

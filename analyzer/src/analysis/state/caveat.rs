@@ -8,14 +8,7 @@ use poolscope_schema::note::Basis;
 use super::follow::Held;
 use super::{PoolState, overlap, sum};
 use crate::trace::Trace;
-
-struct Size(u64);
-
-impl fmt::Display for Size {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "{} bytes", self.0)
-    }
-}
+use crate::units::{count, counted, size};
 
 /// Its `Display` is a sentence for the user.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -67,18 +60,18 @@ impl fmt::Display for Caveat {
                 f,
                 "{} events are missing before this moment: blocks allocated in the gap are not \
                  listed, and blocks freed in it may still be",
-                events.map_or("some".to_owned(), |events| events.to_string()),
+                events.map_or("some".to_owned(), count),
             ),
             Caveat::Unlisted { bytes } => write!(
                 f,
                 "{} is in blocks whose allocation the trace does not hold (inherited, older than \
                  the recording, or lost), so they are not listed",
-                Size(bytes),
+                size(bytes),
             ),
             Caveat::Overlisted { bytes } => write!(
                 f,
                 "the listed blocks exceed the pool's total by {}: the trace lacks some frees",
-                Size(bytes),
+                size(bytes),
             ),
             Caveat::SinceStart => {
                 write!(f, "blocks allocated before recording began are neither listed nor counted")
@@ -86,26 +79,31 @@ impl fmt::Display for Caveat {
             Caveat::SiteTotals { blocks, bytes, freed_bytes } => {
                 write!(
                     f,
-                    "the size budget kept {blocks} blocks ({}) only as totals by call site",
-                    Size(bytes),
+                    "the size budget kept {} ({}) only as totals by call site",
+                    counted(blocks, "block"),
+                    size(bytes),
                 )?;
                 if freed_bytes > 0 {
-                    let freed = Size(freed_bytes);
+                    let freed = size(freed_bytes);
                     write!(f, "; up to {freed} of that has since been freed, at unknown sites")?;
                 }
                 Ok(())
             }
             Caveat::Unaddressed { allocations } => {
-                write!(f, "{allocations} allocations have no address, and are not followed")
+                write!(f, "left out for lack of an address: {}", counted(allocations, "allocation"))
             }
             Caveat::InferredSizes { blocks } => {
-                write!(f, "the size is inferred, not reported, for {blocks} of the live blocks")
+                write!(
+                    f,
+                    "the size is inferred, not reported, for {}",
+                    counted(blocks, "live block")
+                )
             }
             Caveat::Segments { listed_bytes, reserved_bytes } => write!(
                 f,
                 "the known segments cover {}, but the pool has reserved {}",
-                Size(listed_bytes),
-                Size(reserved_bytes),
+                size(listed_bytes),
+                size(reserved_bytes),
             ),
         }
     }

@@ -8,6 +8,7 @@ mod caveat;
 mod follow;
 mod layout;
 mod pins;
+mod selection;
 #[cfg(test)]
 mod tests;
 
@@ -21,6 +22,7 @@ pub use caveat::Caveat;
 use follow::Held;
 pub use layout::{BlockState, Extent, Layout, SegmentLayout};
 pub use pins::Pin;
+pub use selection::Selection;
 
 use crate::trace::{CheckpointRef, Trace};
 use crate::{Error, Result};
@@ -47,7 +49,7 @@ impl PoolState {
     /// The state just before the event `seq`. Pass a peak's id plus one to see the peak, and
     /// [`Trace::end_seq`] to see the end.
     pub fn at(trace: &Trace, pool: PoolId, seq: u64) -> Result<PoolState> {
-        States::new(trace, pool).at(seq)
+        States::new(trace, pool).into_state(seq)
     }
 
     /// The blocks whose free has not begun.
@@ -76,6 +78,18 @@ impl<'a> States<'a> {
 
     /// As [`PoolState::at`].
     pub fn at(&mut self, seq: u64) -> Result<PoolState> {
+        let held = self.reach(seq)?;
+        self.last = Some(held.clone());
+        Ok(self.describe(held))
+    }
+
+    /// As [`States::at`], without keeping a copy of the blocks for a later call.
+    pub fn into_state(mut self, seq: u64) -> Result<PoolState> {
+        let held = self.reach(seq)?;
+        Ok(self.describe(held))
+    }
+
+    fn reach(&mut self, seq: u64) -> Result<Held> {
         let (trace, pool) = (self.trace, self.pool);
         let (last, earliest) = (self.last.take(), self.followable_from(seq));
         let usable = || self.checkpoints().filter(move |c| (earliest..=seq).contains(&c.seq));
@@ -110,9 +124,7 @@ impl<'a> States<'a> {
                  snapshot, a newer profiler trace, or `poolscope record`",
             ));
         }
-        let state = self.describe(&held);
-        self.last = Some(held);
-        Ok(state)
+        Ok(held)
     }
 
     fn checkpoints(&self) -> impl DoubleEndedIterator<Item = &'a CheckpointRef> + use<'a> {
@@ -147,7 +159,7 @@ impl<'a> States<'a> {
         )
     }
 
-    fn describe(&self, held: &Held) -> PoolState {
+    fn describe(&self, held: Held) -> PoolState {
         let segments: Vec<Segment> = held.segments.segments().copied().collect();
         let reserved_bytes = sum(segments.iter().map(|segment| segment.size_bytes));
         let totals = totals_before(self.trace, self.pool, held.seq).unwrap_or_else(|| Totals {
@@ -166,13 +178,11 @@ impl<'a> States<'a> {
             pool: self.pool,
             seq: held.seq,
             totals,
-            blocks: held.blocks.clone(),
             segments: knows_segments.then_some(segments),
-            site_totals: held.site_totals.clone(),
             ..Default::default()
         };
-        caveat::account(self.trace, held, &mut state);
-        state
+        caveat::account(self.trace, &held, &mut state);
+        PoolState { blocks: held.blocks, site_totals: held.site_totals, ..state }
     }
 }
 

@@ -1,1 +1,288 @@
-//! The top analysis.
+//! Who holds a pool's memory at a moment, or what grew between two.
+
+mod by_property;
+mod by_site;
+
+use std::cmp::Reverse;
+
+use poolscope_schema::note::{Block, SiteTotal, StackMode};
+use poolscope_schema::{Columns, Flags, PoolId};
+use serde::Serialize;
+
+use super::moment::{Moment, Position};
+use super::sites::{Grouping, Site, Weight};
+use super::state::{Caveat, PoolState, Selection, States, sum};
+use crate::trace::Trace;
+use crate::{Error, Result};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum By {
+    /// The innermost line of your own code
+    Site,
+    /// The whole call stack
+    Stack,
+    /// The phase in which a block was allocated
+    Phase,
+    /// The step in which a block was allocated
+    Step,
+    /// The thread that allocated a block
+    Thread,
+    /// The block's exact size
+    Size,
+}
+
+#[derive(Debug, Clone)]
+pub struct Request {
+    pub at: Moment,
+    pub since: Option<Moment>,
+    /// `None` is by site, or by size where there are no stacks.
+    pub by: Option<By>,
+    pub selection: Selection,
+    /// The most rows in each list.
+    pub limit: usize,
+}
+
+impl Default for Request {
+    fn default() -> Request {
+        let selection = Selection::default();
+        Request { at: Moment::Peak, since: None, by: None, selection, limit: usize::MAX }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Top {
+    pub pool: String,
+    pub by: By,
+    pub at: Position,
+    pub filter: Option<String>,
+    /// The pool's own total.
+    pub allocated_bytes: u64,
+    /// The selected blocks, exact even where the rows are estimates.
+    pub live_bytes: u64,
+    pub live_blocks: u64,
+    /// Active bytes in blocks whose allocation the trace does not hold.
+    pub unlisted_bytes: u64,
+    /// The rows rest on sampled stacks.
+    pub estimated: bool,
+    pub since: Option<Since>,
+    /// Largest first. With `since`, those that grew, and their `bytes` are the growth.
+    pub sites: Vec<Row>,
+    /// The rows beyond the limit.
+    pub other_sites: usize,
+    pub other_bytes: u64,
+    pub remarks: Vec<String>,
+}
+
+/// The earlier of two moments.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Since {
+    pub at: Position,
+    pub allocated_bytes: u64,
+    pub live_bytes: u64,
+    pub live_blocks: u64,
+    /// The rows that hold less than they did, whose `bytes` are the fall. Largest first.
+    pub shrunk: Vec<Row>,
+}
+
+/// A call site, or another group of blocks, which then has no frames.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Row {
+    #[serde(flatten)]
+    pub site: Site,
+    #[serde(flatten)]
+    pub change: Option<Change>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+pub struct Change {
+    pub before_bytes: u64,
+    pub before_blocks: u64,
+    pub after_bytes: u64,
+    pub after_blocks: u64,
+}
+
+/// The selected, allocated blocks of one moment.
+#[derive(Default)]
+struct Live {
+    /// By address.
+    blocks: Vec<Block>,
+    site_totals: Vec<SiteTotal>,
+    /// Bytes of `site_totals` that are known to have been freed.
+    stale_bytes: u64,
+}
+
+impl Live {
+    fn take(state: &mut PoolState, selection: &Selection) -> Live {
+        let mut live = Live { blocks: std::mem::take(&mut state.blocks), ..Default::default() };
+        live.blocks.retain(|block| !block.flags.has(Flags::PENDING) && selection.takes(block));
+        // Site totals know too little of their blocks to pass any filter.
+        if selection.description().is_none() {
+            live.site_totals = std::mem::take(&mut state.site_totals);
+            live.stale_bytes = sum(state.caveats.iter().map(|caveat| match caveat {
+                Caveat::SiteTotals { freed_bytes, .. } => *freed_bytes,
+                _ => 0,
+            }));
+        }
+        live
+    }
+
+    fn bytes(&self) -> u64 {
+        let totals = self.site_totals.iter().map(|total| total.block_bytes);
+        let listed = sum(self.blocks.iter().map(|block| block.block_bytes).chain(totals));
+        listed.saturating_sub(self.stale_bytes)
+    }
+
+    fn count(&self) -> u64 {
+        let totals = self.site_totals.iter().map(|total| total.blocks);
+        sum(totals.chain([self.blocks.len() as u64]))
+    }
+}
+
+/// One row's memory at both moments. With one moment, `before` is nothing.
+#[derive(Debug, Clone, Copy, Default)]
+struct Tally {
+    before: Weight,
+    after: Weight,
+    error_bytes: Option<u64>,
+}
+
+impl Tally {
+    fn growth(&self) -> i128 {
+        i128::from(self.after.bytes()) - i128::from(self.before.bytes())
+    }
+}
+
+/// The rows of a report.
+#[derive(Default)]
+struct Ranking {
+    grown: Vec<Row>,
+    shrunk: Vec<Row>,
+    other_sites: usize,
+    other_bytes: u64,
+    estimated: bool,
+    remarks: Vec<String>,
+}
+
+impl Ranking {
+    /// Orders the tallies, and describes only those that are shown.
+    fn of<K>(
+        mut tallies: Vec<(K, Tally)>,
+        request: &Request,
+        describe: impl Fn(&K) -> Site,
+    ) -> Ranking {
+        let compares = request.since.is_some();
+        let row = |(key, tally): &(K, Tally)| {
+            let Tally { before, after, error_bytes } = *tally;
+            let (less, more) = if tally.growth() < 0 { (after, before) } else { (before, after) };
+            let (bytes, blocks) =
+                (more.bytes() - less.bytes(), more.blocks().saturating_sub(less.blocks()));
+            let change = Change {
+                before_bytes: before.bytes(),
+                before_blocks: before.blocks(),
+                after_bytes: after.bytes(),
+                after_blocks: after.blocks(),
+            };
+            let site = Site { bytes, blocks, error_bytes, ..describe(key) };
+            Row { site, change: compares.then_some(change) }
+        };
+        tallies.retain(|(_, tally)| !compares || tally.growth() != 0);
+        tallies.sort_by_key(|(_, tally)| Reverse(tally.growth()));
+        let (grown, shrunk) = tallies.split_at(tallies.partition_point(|t| t.1.growth() >= 0));
+        let (shown, others) = grown.split_at(grown.len().min(request.limit));
+        Ranking {
+            grown: shown.iter().map(row).collect(),
+            shrunk: shrunk.iter().rev().take(request.limit).map(row).collect(),
+            other_sites: others.len(),
+            other_bytes: sum(others.iter().map(|(_, tally)| tally.growth() as u64)),
+            ..Default::default()
+        }
+    }
+}
+
+impl Top {
+    pub fn of(trace: &Trace, pool: PoolId, request: &Request) -> Result<Top> {
+        let at = request.at.resolve(trace, pool)?;
+        let since = request.since.as_ref().map(|since| since.resolve(trace, pool)).transpose()?;
+        if let Some(since) = since.as_ref().filter(|since| since.next_seq > at.next_seq) {
+            return Err(Error::usage(
+                format!("{} comes after {}", since.description, at.description),
+                "give the earlier moment to --since, and the later one to --at",
+            ));
+        }
+        let mut states = States::new(trace, pool);
+        let mut earlier = since.as_ref().map(|since| states.at(since.next_seq)).transpose()?;
+        let mut state = states.into_state(at.next_seq)?;
+
+        let mut remarks: Vec<String> = state.caveats.iter().map(Caveat::to_string).collect();
+        let older = earlier.iter().flat_map(|earlier| &earlier.caveats);
+        let older = older.filter(|caveat| !state.caveats.contains(caveat));
+        remarks.extend(older.map(|caveat| format!("at the earlier moment, {caveat}")));
+        let by = match (request.by, check(trace, pool, request.by.unwrap_or(By::Site))) {
+            (by, Ok(())) => by.unwrap_or(By::Site),
+            (Some(_), Err(error)) => return Err(error),
+            (None, Err(error)) => {
+                remarks.push(format!("{error}, so blocks are grouped by size: {}", error.help()));
+                By::Size
+            }
+        };
+
+        let take = |state: &mut PoolState| Live::take(state, &request.selection);
+        let (before, after) = (earlier.as_mut().map(take).unwrap_or_default(), take(&mut state));
+        let sites = |grouping| by_site::rank(trace, pool, grouping, [&before, &after], request);
+        let ranking = match by {
+            By::Site => sites(Grouping::OwnLine),
+            By::Stack => sites(Grouping::Stack),
+            property => by_property::rank(trace, property, [&before, &after], request),
+        };
+        remarks.extend(ranking.remarks);
+        Ok(Top {
+            pool: trace.meta().pool(pool).map(|pool| pool.name.clone()).unwrap_or_default(),
+            by,
+            at,
+            filter: request.selection.description().map(str::to_owned),
+            allocated_bytes: state.totals.allocated_bytes,
+            live_bytes: after.bytes(),
+            live_blocks: after.count(),
+            unlisted_bytes: state.unlisted_bytes,
+            estimated: ranking.estimated,
+            since: since.zip(earlier).map(|(at, earlier)| Since {
+                at,
+                allocated_bytes: earlier.totals.allocated_bytes,
+                live_bytes: before.bytes(),
+                live_blocks: before.count(),
+                shrunk: ranking.shrunk,
+            }),
+            sites: ranking.grown,
+            other_sites: ranking.other_sites,
+            other_bytes: ranking.other_bytes,
+            remarks,
+        })
+    }
+}
+
+/// Refuses a grouping that the trace has nothing for.
+fn check(trace: &Trace, pool: PoolId, by: By) -> Result<()> {
+    let meta = trace.meta();
+    let declared = meta.pool(pool).cloned().unwrap_or_default();
+    let has_stacks =
+        !meta.stacks.is_empty() || matches!(declared.stacks, StackMode::Sampled { .. });
+    let has_spans = |steps: bool| meta.spans.iter().any(|span| span.step.is_some() == steps);
+    let (needed, help) = match by {
+        By::Site | By::Stack if !has_stacks && meta.process.trace_id == 0 => (
+            "call stacks",
+            "for a PyTorch snapshot, call `torch.cuda.memory._record_memory_history()` before \
+             allocating; otherwise use `poolscope record --stacks sampled`",
+        ),
+        By::Site | By::Stack if !has_stacks => {
+            ("call stacks", "record with `--stacks sampled` or `--stacks all`")
+        }
+        By::Phase if !has_spans(false) => {
+            ("phases", "mark them in the program, as `record_function` does; or use --by site")
+        }
+        By::Step if !has_spans(true) => ("steps", "mark them in the program, or use --by site"),
+        By::Thread if !trace.has(Columns::THREAD) => ("thread ids", "use --by site or --by size"),
+        _ => return Ok(()),
+    };
+    Err(Error::lacks(trace.path(), needed, help))
+}

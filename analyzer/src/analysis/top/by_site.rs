@@ -1,0 +1,71 @@
+//! Live blocks ranked by call site or by stack.
+
+use std::cmp::Reverse;
+
+use poolscope_schema::note::Block;
+use poolscope_schema::{PoolId, StackId};
+
+use super::{Live, Ranking, Request, Tally};
+use crate::analysis::sites::{Group, Grouping, Stacks, Weight, Weights};
+use crate::trace::Trace;
+
+pub(super) fn rank(
+    trace: &Trace,
+    pool: PoolId,
+    grouping: Grouping,
+    moments: [&Live; 2],
+    request: &Request,
+) -> Ranking {
+    let [before, after] = moments.map(|live| {
+        let mut weights = Weights::new(trace, pool);
+        live.blocks.iter().for_each(|block| weights.add_block(block));
+        live.site_totals.iter().for_each(|total| weights.add_total(total));
+        weights
+    });
+    let mut both = before.clone();
+    both.merge(&after);
+    let uncertain =
+        if both.is_estimated() { differing(trace, pool, moments) } else { both.clone() };
+
+    let stacks = Stacks::resolve(trace, both.stack_ids());
+    let total = |weights: &Weights, members: &[Option<StackId>]| {
+        let mut total = Weight::default();
+        members.iter().for_each(|&stack| total.merge(&weights.get(stack)));
+        total
+    };
+    let tally = |members: &[Option<StackId>]| Tally {
+        before: total(&before, members),
+        after: total(&after, members),
+        error_bytes: total(&uncertain, members).error_bytes(),
+    };
+    let tallies = Group::all(&stacks, &both, grouping).into_iter().map(|mut group| {
+        // The stack to show is the one that did most of what the site did.
+        let whole = tally(&group.members);
+        let part = |stack: &Option<StackId>| tally(&[*stack]).growth() * whole.growth().signum();
+        group.leader = group.members.iter().copied().min_by_key(|s| Reverse(part(s))).flatten();
+        (group, whole)
+    });
+    Ranking {
+        estimated: both.is_estimated(),
+        remarks: stacks.remarks().to_vec(),
+        ..Ranking::of(tallies.collect(), request, |group| group.site(&stacks))
+    }
+}
+
+/// The blocks that are live at only one of the moments. Those live at both cancel, and so does
+/// their sampling error.
+fn differing(trace: &Trace, pool: PoolId, [before, after]: [&Live; 2]) -> Weights {
+    let mut weights = Weights::new(trace, pool);
+    for (live, other) in [(before, after), (after, before)] {
+        let is_shared = |block: &Block| {
+            let found = other.blocks.binary_search_by_key(&block.address, |other| other.address);
+            found.is_ok_and(|index| other.blocks[index].seq == block.seq)
+        };
+        let own = live.blocks.iter().filter(|block| block.stack.is_some() && !is_shared(block));
+        own.for_each(|block| weights.add_block(block));
+        if live.site_totals != other.site_totals {
+            live.site_totals.iter().for_each(|total| weights.add_total(total));
+        }
+    }
+    weights
+}

@@ -33,7 +33,8 @@ enum List {
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// A trace, a run directory, a PyTorch snapshot or a profiler trace
-    input: PathBuf,
+    #[arg(value_name = "INPUT")]
+    path: PathBuf,
     /// peak, end, oom, a sequence id, a time, step:N, phase:NAME or a mark
     #[arg(long, value_name = "MOMENT", default_value = "peak")]
     at: Moment,
@@ -60,7 +61,7 @@ pub struct Args {
 
 pub fn run(args: &Args, context: &Context) -> Result<()> {
     args.output.as_deref().map(ImageFormat::of).transpose()?;
-    let trace = context.open(&args.input, &args.choice)?;
+    let trace = context.open(&args.path, &args.choice)?;
     let pool = context.pool(&trace, &args.choice)?;
     let at = args.at.resolve(&trace, pool)?;
     let options = Options {

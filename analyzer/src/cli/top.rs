@@ -25,7 +25,8 @@ Filters select blocks by the event that allocated them.";
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// A trace, a run directory, a PyTorch snapshot or a profiler trace
-    input: PathBuf,
+    #[arg(value_name = "INPUT")]
+    path: PathBuf,
     /// peak, end, oom, a sequence id, a time, step:N, phase:NAME or a mark [default: peak, or end
     /// with --since]
     #[arg(long, value_name = "MOMENT")]
@@ -55,7 +56,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<()> {
-    let trace = context.open(&args.input, &args.choice)?;
+    let trace = context.open(&args.path, &args.choice)?;
     let pool = context.pool(&trace, &args.choice)?;
     let usual = if args.since.is_some() { Moment::End } else { Moment::Peak };
     let limit = args.limit.unwrap_or(if args.json { 0 } else { TEXT_ROWS });

@@ -56,13 +56,14 @@ pub struct Extent {
 /// A block that was live before the history began.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct OldBlock {
+    pub slot: Slot,
     pub address: u64,
     pub block_bytes: u64,
     pub request: Request,
     pub pending: bool,
 }
 
-/// What a pool held when its history began. Each block's slot is its index.
+/// What a pool held when its history began.
 #[derive(Debug, Clone, Default)]
 pub struct Layout {
     /// Oldest first, as far as that is known.
@@ -75,7 +76,6 @@ pub struct Layout {
 pub struct Usage {
     pub allocated_bytes: u64,
     pub reserved_bytes: u64,
-    pub peak_reserved_bytes: u64,
     /// Calls that took memory from the driver or gave it back.
     pub driver_calls: u64,
     /// Times that the cache was emptied to make room for a request.

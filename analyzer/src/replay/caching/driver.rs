@@ -18,10 +18,9 @@ pub struct Driver {
     pub spare_bytes: i64,
     pub hint: Option<u64>,
     pub calls: u64,
-    pub peak_bytes: u64,
     pub journal: Option<Vec<DriverCall>>,
+    pub unseen_bytes: u64,
     held_bytes: u64,
-    unseen_bytes: u64,
     lowest_address: u64,
 }
 
@@ -32,7 +31,6 @@ impl Default for Driver {
             spare_bytes: 0,
             hint: None,
             calls: 0,
-            peak_bytes: 0,
             journal: None,
             held_bytes: 0,
             unseen_bytes: 0,
@@ -45,11 +43,6 @@ impl Driver {
     #[inline]
     pub fn reserved_bytes(&self) -> u64 {
         self.held_bytes.saturating_add(self.unseen_bytes)
-    }
-
-    pub fn set_unseen(&mut self, bytes: u64) {
-        self.unseen_bytes = bytes;
-        self.peak_bytes = self.peak_bytes.max(self.reserved_bytes());
     }
 
     /// True if reserving `more_bytes` would go past `ceiling_bytes`.
@@ -79,7 +72,6 @@ impl Driver {
 
     pub fn reserve(&mut self, extent: Extent) {
         self.held_bytes = self.held_bytes.saturating_add(extent.size_bytes);
-        self.peak_bytes = self.peak_bytes.max(self.reserved_bytes());
         self.lowest_address = self.lowest_address.min(extent.address);
         self.count(DriverCall::Reserve(extent));
     }

@@ -32,8 +32,8 @@ impl TieBreak {
 
     pub fn versions(self) -> &'static str {
         match self {
-            TieBreak::OldestSegment => "2.13 and later",
-            TieBreak::LowestAddress => "up to 2.11",
+            TieBreak::OldestSegment => "2.13+",
+            TieBreak::LowestAddress => "<=2.11",
             TieBreak::OldestBlock => "2.12",
         }
     }

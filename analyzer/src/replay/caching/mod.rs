@@ -183,9 +183,9 @@ impl Policy for Caching {
 
     fn restore(&mut self, layout: &Layout) {
         layout.extents.iter().for_each(|&extent| self.adopt(extent));
-        for (slot, block) in (0..).zip(&layout.blocks) {
-            if self.place(slot, block.address, block.block_bytes) && block.pending {
-                self.defer(slot);
+        for block in &layout.blocks {
+            if self.place(block.slot, block.address, block.block_bytes) && block.pending {
+                self.defer(block.slot);
             }
         }
     }
@@ -195,7 +195,7 @@ impl Policy for Caching {
     }
 
     fn set_unseen(&mut self, bytes: u64) {
-        self.driver.set_unseen(bytes);
+        self.driver.unseen_bytes = bytes;
     }
 
     fn hint_address(&mut self, address: u64) {
@@ -261,7 +261,6 @@ impl Policy for Caching {
         Usage {
             allocated_bytes: self.allocated_bytes,
             reserved_bytes: self.driver.reserved_bytes(),
-            peak_reserved_bytes: self.driver.peak_bytes,
             driver_calls: self.driver.calls,
             flushes: self.flushes,
         }

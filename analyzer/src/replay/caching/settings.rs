@@ -104,10 +104,12 @@ impl Settings {
 
     /// The size of the ordinary segment that a rounded request gets.
     pub fn segment_bytes(&self, rounded_bytes: u64) -> u64 {
-        match rounded_bytes {
-            ..=SMALL_REQUEST_BYTES => GRANULE_BYTES,
-            ..OWN_SEGMENT_BYTES => self.large_segment_bytes,
-            _ => rounded_bytes.checked_next_multiple_of(GRANULE_BYTES).unwrap_or(u64::MAX),
+        if rounded_bytes <= SMALL_REQUEST_BYTES {
+            GRANULE_BYTES
+        } else if rounded_bytes < OWN_SEGMENT_BYTES {
+            self.large_segment_bytes
+        } else {
+            rounded_bytes.checked_next_multiple_of(GRANULE_BYTES).unwrap_or(u64::MAX)
         }
     }
 
@@ -150,9 +152,7 @@ impl Settings {
                         value.parse().ok().filter(|share| *share > 0.0 && *share < 1.0);
                 }
                 "roundup_power2_divisions" => {
-                    let table =
-                        value.replace(['"', '\'', ' '], "").replace('{', "[").replace('}', "]");
-                    if let Some(divisions) = parse_divisions(&table) {
+                    if let Some(divisions) = parse_divisions(&format!("[{value}]")) {
                         settings.roundup_divisions = divisions;
                     }
                 }
@@ -361,9 +361,9 @@ mod tests {
         let stated = [
             ("PYTORCH_CUDA_ALLOC_CONF", "max_split_size_mb:64,max_non_split_rounding_mb:40,new:1"),
             ("max_split_size", "-1"),
-            ("expandable_segments", "true"),
+            ("expandable_segments", "True"),
             ("garbage_collection_threshold", "0.0"),
-            ("roundup_power2_divisions", r#"{"1": 2, "2": 0}"#),
+            ("roundup_power2_divisions", "1:2,2:0"),
         ];
         let settings = Settings::recorded(&stated.map(|(k, v)| (k.into(), v.into()))).unwrap();
         let expected =

@@ -1,0 +1,96 @@
+//! Telling the program's doings from the allocator's.
+//!
+//! A trace does not say whether memory was released because the program emptied the cache, which a
+//! replay must repeat, or because the allocator made room, which a replay decides for itself.
+
+use super::Follower;
+use crate::replay::caching::Choice;
+use crate::replay::policy::{Extent, Policy, Request, Slot};
+use crate::replay::script::{Action, Step};
+
+/// What the allocator did on its own since the last request or free.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Aside {
+    Completed(Slot),
+    Released(Extent),
+    Reserved(Extent),
+}
+
+impl Follower<'_> {
+    /// Applies the asides that came before a request. Returns the model's choice for it, and the
+    /// frees that the allocator's own flush completed: those belong after the request.
+    pub(super) fn answer(&mut self, request: Request, failed: bool) -> (Choice, Vec<Slot>) {
+        let asides = std::mem::take(&mut self.asides);
+        let is_reserve = |aside: &Aside| matches!(aside, Aside::Reserved(_));
+        let (before, growth) =
+            asides.split_at(asides.iter().rposition(|a| !is_reserve(a)).map_or(0, |at| at + 1));
+        let released = before.iter().any(|aside| matches!(aside, Aside::Released(_)));
+        let reserved_before = self.model.usage().reserved_bytes.saturating_add(self.unseen_bytes);
+        let missed = !matches!(self.model.choose(request), Choice::Cached { .. });
+        let may_flush = self.found.script.lanes[usize::from(request.lane)].private_pool.is_none();
+
+        let completed = self.apply(before);
+        let short = missed && may_flush && (failed || (released && !growth.is_empty()));
+        let choice =
+            if short { self.model.choose_growth(request) } else { self.model.choose(request) };
+        let partial =
+            released && short && !self.infers_segments && !self.model.releasable().is_empty();
+        let reserved_between = self.model.usage().reserved_bytes;
+        self.apply(growth);
+
+        let growth_bytes = self.model.usage().reserved_bytes.saturating_sub(reserved_between);
+        let room_bytes = self.limits.device_at(self.seq).map(|device| {
+            let share = self.model.settings().memory_fraction.unwrap_or(1.0);
+            let cap = device.limit_bytes.unwrap_or((share * device.total_bytes as f64) as u64);
+            device.capacity_bytes.min(cap)
+        });
+        let was_full =
+            room_bytes.is_some_and(|room| reserved_before.saturating_add(growth_bytes) > room);
+        if short && (failed || was_full || partial) {
+            return (choice, completed);
+        }
+        self.found.doubtful_flushes += u64::from(short && self.limits.failures.is_empty());
+        self.script_asides(completed, released);
+        (choice, Vec::new())
+    }
+
+    /// Applies asides that no request follows, which makes them the program's doing.
+    #[inline]
+    pub(super) fn settle_asides(&mut self) {
+        if !self.asides.is_empty() {
+            let asides = std::mem::take(&mut self.asides);
+            let completed = self.apply(&asides);
+            self.script_asides(completed, asides.iter().any(|a| matches!(a, Aside::Released(_))));
+        }
+    }
+
+    /// Tells the model. Returns the frees that were completed.
+    fn apply(&mut self, asides: &[Aside]) -> Vec<Slot> {
+        let mut completed = Vec::new();
+        for aside in asides {
+            match *aside {
+                Aside::Completed(slot) => {
+                    self.model.free(slot);
+                    completed.push(slot);
+                }
+                Aside::Reserved(extent) => self.model.adopt(extent),
+                Aside::Released(extent) => {
+                    if self.has_private_pools
+                        && let Some(lane) = self.model.lane_at(extent.address)
+                    {
+                        self.push(Step { lane, ..self.step(Action::Retire) });
+                    }
+                    self.model.abandon(extent.address, extent.size_bytes);
+                }
+            }
+        }
+        completed
+    }
+
+    fn script_asides(&mut self, completed: Vec<Slot>, emptied: bool) {
+        completed.into_iter().for_each(|slot| self.free(slot));
+        if emptied {
+            self.push(self.step(Action::EmptyCache));
+        }
+    }
+}

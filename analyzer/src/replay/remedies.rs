@@ -1,0 +1,228 @@
+//! The settings that get past a failed request.
+//!
+//! Getting past it proves little if the recorded settings do so too in the same kind of replay, as
+//! happens when a re-laid start has wiped out the fragmentation. A setting then counts only if it
+//! also works from the recorded layout. Expandable segments cannot start from that, so they are
+//! offered as unproven.
+
+use std::cmp::Reverse;
+
+use poolscope_schema::note::Pool;
+use rayon::prelude::*;
+use serde::Serialize;
+
+use super::caching::Settings;
+use super::policy::Device;
+use super::run::{Outcome, Plan};
+use super::search::{lowest, precision_bytes};
+use super::{Failure, Fidelity, Replayer};
+use crate::Result;
+use crate::scan::Progress;
+use crate::trace::Trace;
+
+/// Every useful setting, replayed once on the recorded device.
+pub struct Remedies {
+    pub replayer: Replayer,
+    pub fidelity: Fidelity,
+    baseline: Outcome,
+    /// The recorded settings from a re-laid start.
+    control: Outcome,
+    /// The recorded settings without a cap that the program set by a call.
+    uncapped: Option<Outcome>,
+    others: Vec<Alternative>,
+}
+
+struct Alternative {
+    settings: Settings,
+    outcome: Outcome,
+    /// From the recorded layout, if the history begins mid-run and the settings can take that over.
+    switched: Option<Outcome>,
+}
+
+/// What can be done about one failure.
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+pub struct Remedy {
+    /// Most headroom first.
+    pub fixes: Vec<Fix>,
+    pub settings_tried: usize,
+    /// False if the recorded settings get past the request too, so that replays cannot tell.
+    pub replay_is_decisive: bool,
+    /// Lifting a cap that the program set by a call gets past the request.
+    pub fits_without_cap: Option<bool>,
+    /// Where nothing fixes it.
+    pub shortfall: Option<Shortfall>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Fix {
+    pub conf: String,
+    /// To paste into a shell.
+    pub line: String,
+    /// How much more memory could have been in use, all along, with the request still served.
+    pub headroom_bytes: Option<u64>,
+    pub proven: bool,
+}
+
+/// The least extra room with which a replay got past the request.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Shortfall {
+    pub bytes: u64,
+    pub conf: String,
+    /// The same under the recorded settings.
+    pub as_recorded_bytes: Option<u64>,
+}
+
+impl Remedies {
+    pub fn of(
+        replayer: Replayer,
+        trace: &Trace,
+        pool: &Pool,
+        progress: &Progress,
+    ) -> Result<Remedies> {
+        let (recorded, devices) = (&replayer.recorded, &replayer.limits.devices[..]);
+        let plan = replayer.plan(recorded, devices);
+        let baseline = replayer.run(recorded, plan)?;
+        let mid_run = replayer.begins_mid_run();
+        let control = if mid_run {
+            replayer.run(recorded, Plan { relay: true, ..plan })?
+        } else {
+            baseline.clone()
+        };
+        let lifted: Vec<_> = devices
+            .iter()
+            .map(|&(seq, device)| (seq, Device { limit_bytes: None, ..device }))
+            .collect();
+        let uncapped =
+            (lifted != devices).then(|| replayer.run(recorded, Plan { devices: &lifted, ..plan }));
+
+        let candidates = replayer.candidates();
+        progress.expect(candidates.len() as u64 - 1);
+        let others = candidates.into_par_iter().skip(1).map(|settings| {
+            let can_switch =
+                mid_run && settings.expandable_segments == recorded.expandable_segments;
+            let switched = can_switch.then(|| replayer.run(&settings, plan)).transpose()?;
+            let outcome = replayer.run(&settings, replayer.plan(&settings, devices))?;
+            progress.advance(1);
+            Ok(Alternative { settings, outcome, switched })
+        });
+        Ok(Remedies {
+            others: others.collect::<Result<_>>()?,
+            uncapped: uncapped.transpose()?,
+            fidelity: Fidelity::of(&replayer, trace, pool, &baseline),
+            replayer,
+            baseline,
+            control,
+        })
+    }
+
+    /// With `measure`, also searches for the fixes' headroom, or for the shortfall.
+    pub fn remedy(&self, failure: &Failure, measure: bool) -> Result<Remedy> {
+        let (seq, recorded) = (failure.event.seq, &self.replayer.recorded);
+        let reproduced = !self.baseline.got_past(seq);
+        let decisive = reproduced && !self.control.got_past(seq);
+        let passing = self.others.par_iter().filter(|other| other.outcome.got_past(seq));
+        let fixes = passing.filter_map(|Alternative { settings, switched, .. }| {
+            let switches = reproduced && switched.as_ref().is_some_and(|run| run.got_past(seq));
+            let expands = settings.expandable_segments && !recorded.expandable_segments;
+            let plan = self.plan(settings, seq);
+            let plan = Plan { relay: plan.relay && !switches, ..plan };
+            (decisive || switches || expands).then(|| {
+                let spare =
+                    if measure { self.least_spare(settings, plan, failure, true)? } else { None };
+                Ok(self.fix(settings, spare.map(i64::unsigned_abs), decisive || switches))
+            })
+        });
+        let mut fixes: Vec<Fix> = fixes.collect::<Result<_>>()?;
+        let all = fixes.clone();
+        fixes.retain(|fix| !all.iter().any(|other| other.makes_needless(fix)));
+        fixes.sort_by_key(|fix| Reverse((fix.proven, fix.headroom_bytes)));
+        let wanted = measure && reproduced && fixes.is_empty();
+        Ok(Remedy {
+            fixes,
+            settings_tried: self.others.len(),
+            replay_is_decisive: decisive,
+            fits_without_cap: self.uncapped.as_ref().map(|run| run.got_past(seq)),
+            shortfall: if wanted { self.shortfall(failure, decisive)? } else { None },
+        })
+    }
+
+    fn shortfall(&self, failure: &Failure, decisive: bool) -> Result<Option<Shortfall>> {
+        let recorded = &self.replayer.recorded;
+        // The plain and the expandable allocator come first, and are the ones to beat.
+        let others =
+            self.others.iter().take(if decisive { 2 } else { 0 }).map(|other| &other.settings);
+        let contenders: Vec<&Settings> = [recorded].into_iter().chain(others).collect();
+        let needs = contenders.par_iter().map(|settings| {
+            let plan = self.plan(settings, failure.event.seq);
+            Ok(self.least_spare(settings, plan, failure, false)?.map(i64::unsigned_abs))
+        });
+        let needs: Vec<Option<u64>> = needs.collect::<Result<_>>()?;
+        let found = needs
+            .iter()
+            .zip(contenders)
+            .filter_map(|(bytes, settings)| Some(((*bytes)?, settings)));
+        Ok(found.min_by_key(|&(bytes, _)| bytes).map(|(bytes, settings)| Shortfall {
+            bytes,
+            conf: settings.to_string(),
+            as_recorded_bytes: needs[0],
+        }))
+    }
+
+    fn plan(&self, settings: &Settings, last_seq: u64) -> Plan<'_> {
+        Plan { last_seq, ..self.replayer.plan(settings, &self.replayer.limits.devices) }
+    }
+
+    /// The least room to add for the request to be served: at most 0 if it `passes` already.
+    fn least_spare(
+        &self,
+        settings: &Settings,
+        plan: Plan,
+        failure: &Failure,
+        passes: bool,
+    ) -> Result<Option<i64>> {
+        let Some(room) = failure.room else { return Ok(None) };
+        let most_bytes = Device::UNLIMITED.capacity_bytes;
+        let unit = precision_bytes(room.least_bytes);
+        let units = |bytes: u64| (bytes.min(most_bytes) / unit) as i64;
+        let (failing, guess) = if passes {
+            (-units(room.device.capacity_bytes) - 1, 0)
+        } else {
+            (0, units(failure.event.shape.size_bytes) + 1)
+        };
+        let works = |units: i64| {
+            let plan = Plan { spare_bytes: units.saturating_mul(unit as i64), ..plan };
+            Ok(self.replayer.run(settings, plan)?.got_past(failure.event.seq))
+        };
+        Ok(lowest(failing, guess, works)?.map(|units| units.saturating_mul(unit as i64)))
+    }
+
+    fn fix(&self, settings: &Settings, headroom_bytes: Option<u64>, proven: bool) -> Fix {
+        let recorded = &self.replayer.recorded;
+        let mut conf = settings.to_string();
+        if recorded.memory_fraction.is_some() && settings.memory_fraction.is_none() {
+            conf = format!("{conf},per_process_memory_fraction:1.0").replace("default,", "");
+        }
+        let variable = if recorded.padding_bytes > 0 {
+            "PYTORCH_NPU_ALLOC_CONF"
+        } else {
+            "PYTORCH_CUDA_ALLOC_CONF"
+        };
+        let line = match conf.as_str() {
+            "default" => format!("unset {variable} PYTORCH_ALLOC_CONF"),
+            list if list.contains('[') => format!("export {variable}='{list}'"),
+            plain => format!("export {variable}={plain}"),
+        };
+        Fix { conf, line, headroom_bytes, proven }
+    }
+}
+
+impl Fix {
+    /// True if `other` only adds settings to this one, for no more headroom.
+    fn makes_needless(&self, other: &Fix) -> bool {
+        let is_shared =
+            |item: &str| item == "default" || other.conf.split(',').any(|own| own == item);
+        self.conf != other.conf
+            && self.conf.split(',').all(is_shared)
+            && self.headroom_bytes >= other.headroom_bytes
+    }
+}

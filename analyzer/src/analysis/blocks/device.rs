@@ -1,7 +1,7 @@
 //! The physical memory under a pool, as far as the trace tells.
 
+use poolscope_schema::Event;
 use poolscope_schema::note::{DeviceSample, Pool, Sample};
-use poolscope_schema::{Columns, Kind};
 use serde::Serialize;
 
 use crate::trace::Trace;
@@ -15,23 +15,23 @@ pub struct Physical {
 }
 
 impl Physical {
-    /// From a failed allocation next to `seq` if there is one, else from the latest sample.
-    pub(super) fn at(trace: &Trace, pool: &Pool, seq: u64) -> Option<Physical> {
+    /// From the failed allocation if there is one, else from the latest sample before `seq`.
+    pub(super) fn at(
+        trace: &Trace,
+        pool: &Pool,
+        seq: u64,
+        failure: Option<&Event>,
+    ) -> Option<Physical> {
         let samples = &trace.meta().samples;
         let earlier = &samples[..samples.partition_point(|(at, _)| at.seq <= seq)];
         let sampled = earlier.last().and_then(|(_, sample)| Physical::sampled(trace, pool, sample));
         let mut physical = sampled.unwrap_or_default();
         physical.total_bytes = physical.total_bytes.or(pool.capacity_bytes);
 
-        let around = seq.saturating_sub(1)..seq.saturating_add(1);
-        trace.for_each_event(around, Columns::DEVICE_FREE, |event| {
-            if (event.shape.pool, event.shape.kind) == (pool.id, Kind::Failed)
-                && let Some(free_bytes) = event.device_free_bytes
-            {
-                physical.free_bytes = Some(free_bytes);
-                physical.used_bytes = physical.total_bytes.and_then(|t| t.checked_sub(free_bytes));
-            }
-        });
+        if let Some(free_bytes) = failure.and_then(|failure| failure.device_free_bytes) {
+            physical.free_bytes = Some(free_bytes);
+            physical.used_bytes = physical.total_bytes.and_then(|t| t.checked_sub(free_bytes));
+        }
         Some(physical).filter(|physical| *physical != Physical::default())
     }
 

@@ -5,8 +5,8 @@ mod distribution;
 mod map;
 mod parts;
 
-use poolscope_schema::Flags;
 use poolscope_schema::note::{Basis, Block, Segment};
+use poolscope_schema::{Columns, Event, Flags, Kind};
 use serde::Serialize;
 
 pub use device::Physical;
@@ -61,6 +61,8 @@ pub struct Blocks {
     pub peak_reserved_bytes: Option<u64>,
     pub free_bytes: Option<u64>,
     pub largest_free_bytes: Option<u64>,
+    /// In segments that hold no live block, which the pool could return at once.
+    pub empty_segment_bytes: Option<u64>,
     /// The free blocks are what the known live blocks leave, and those may not be all.
     pub free_is_estimated: bool,
     /// (reserved - active) / reserved.
@@ -68,6 +70,8 @@ pub struct Blocks {
     /// 1 - largest free block / free bytes.
     pub fragmentation: Option<f64>,
     pub physical: Option<Physical>,
+    /// The request of an allocation that failed at this moment.
+    pub failed_request_bytes: Option<u64>,
     /// Active bytes in blocks that cannot be listed.
     pub unlisted_bytes: u64,
     pub parts: Vec<Part>,
@@ -136,6 +140,7 @@ impl Blocks {
             None => options.selection.takes_free(extent.size_bytes, segment.and_then(|s| s.stream)),
         };
 
+        let failure = failure_just_before(trace, state);
         let totals = state.totals;
         let summary = trace.pool_summary(state.pool);
         let free_bytes = layout.as_ref().map(Layout::free_bytes);
@@ -161,12 +166,18 @@ impl Blocks {
                 .max(declared.opening.reserved_bytes),
             free_bytes,
             largest_free_bytes,
+            empty_segment_bytes: layout.as_ref().map(|layout| {
+                let segments = layout.segments.iter();
+                let empty = segments.filter(|own| own.extents.iter().all(|e| e.block.is_none()));
+                sum(empty.map(|own| own.segment.size_bytes))
+            }),
             free_is_estimated: layout.is_some()
                 && state.caveats.iter().any(Caveat::blurs_free_blocks),
             idle_share: shortfall(Some(totals.active_bytes()), totals.reserved_bytes)
                 .filter(|_| declared.basis != Basis::Paddle),
             fragmentation: shortfall(largest_free_bytes, free_bytes),
-            physical: Physical::at(trace, &declared, state.seq),
+            physical: Physical::at(trace, &declared, state.seq, failure.as_ref()),
+            failed_request_bytes: failure.map(|failure| failure.shape.size_bytes),
             unlisted_bytes: state.unlisted_bytes,
             distribution: distribution::of(
                 state,
@@ -192,6 +203,14 @@ impl Blocks {
             parts: parts.list,
         }
     }
+}
+
+fn failure_just_before(trace: &Trace, state: &PoolState) -> Option<Event> {
+    let mut failure = None;
+    trace.for_each_event(state.seq.checked_sub(1)?..state.seq, Columns::DEVICE_FREE, |event| {
+        failure = Some(*event);
+    });
+    failure.filter(|event| (event.shape.pool, event.shape.kind) == (state.pool, Kind::Failed))
 }
 
 /// 1 - part / whole, where that is a share.

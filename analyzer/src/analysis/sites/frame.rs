@@ -71,7 +71,7 @@ impl Frame {
             }
             previous = c;
         }
-        short.trim_end_matches(" const").to_owned()
+        without_return_type(short.trim_end_matches(" const")).to_owned()
     }
 }
 
@@ -79,6 +79,17 @@ impl fmt::Display for Frame {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.short_function())?;
         self.place(1).map_or(Ok(()), |place| write!(f, " ({place})"))
+    }
+}
+
+/// Other tools leave the return type in front of a C++ template's name.
+pub(super) fn without_return_type(function: &str) -> &str {
+    let head = &function[..function.find(['(', '<', '{']).unwrap_or(function.len())];
+    match head.rfind(' ') {
+        Some(space) if head[space..].contains("::") && !head.contains("operator") => {
+            &function[space + 1..]
+        }
+        _ => function,
     }
 }
 

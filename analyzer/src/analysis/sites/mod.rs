@@ -62,13 +62,13 @@ impl Site {
     /// What the site called to get its memory, unless that was the allocator itself.
     pub fn callee(&self) -> Option<&Frame> {
         let inner = self.frames.get(..self.own_frame?)?;
-        let callee = if self.own()?.module.is_some() {
-            inner.last()
-        } else {
-            // What a Python line calls first is mostly a dispatcher, so look further in.
-            inner.iter().rev().max_by_key(|frame| rank(frame))
-        };
-        callee.filter(|frame| rank(frame) > Rank::Plumbing)
+        if self.own()?.module.is_some() {
+            return inner.last().filter(|frame| rank(frame) > Rank::Plumbing);
+        }
+        // What a Python line calls first is mostly a dispatcher, so look further in.
+        let python = inner.iter().rev().max_by_key(|frame| rank(frame));
+        let python = python.filter(|frame| rank(frame) >= Rank::PythonRuntime);
+        python.or_else(|| inner.iter().rfind(|frame| rank::is_operator(frame)))
     }
 
     /// The frames that lead to the site, innermost first, without those of frameworks between.

@@ -3,7 +3,7 @@
 //! A stack's site is its innermost frame of the highest rank. Nothing in a trace says whose code
 //! a frame is, so the rules go by where files are installed and by well-known names.
 
-use super::frame::{Frame, base_name};
+use super::frame::{Frame, base_name, without_return_type};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Rank {
@@ -120,10 +120,16 @@ pub(super) fn is_recorder(frame: &Frame) -> bool {
     frame.function.as_deref().is_some_and(|name| owner(name).starts_with("poolscope_recorder::"))
 }
 
+/// True for the entry to one of PyTorch's operators.
+pub(super) fn is_operator(frame: &Frame) -> bool {
+    let function = frame.function.as_deref().unwrap_or("");
+    function.starts_with("at::_ops::") || function.starts_with("aten::")
+}
+
 /// The path that says whose a function is. For Rust's `<Type as Trait>::f` that is the type's,
 /// or the trait's where the type is generic or built in.
 fn owner(function: &str) -> &str {
-    let Some(inner) = function.strip_prefix('<') else { return function };
+    let Some(inner) = function.strip_prefix('<') else { return without_return_type(function) };
     let inner = inner.trim_start_matches(['<', '&']).trim_start_matches("mut ");
     match inner.split_once(" as ") {
         Some((own_type, of_trait)) if !own_type.contains("::") => of_trait,

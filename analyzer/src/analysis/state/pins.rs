@@ -9,7 +9,7 @@ use std::ops::Range;
 use poolscope_schema::Flags;
 use poolscope_schema::note::{Block, Segment};
 
-use super::{Layout, SegmentLayout};
+use super::{BlockState, Layout, SegmentLayout};
 
 /// PyTorch's page sizes for expandable segments.
 const SMALL_PAGE_BYTES: u64 = 2 << 20;
@@ -55,7 +55,10 @@ fn groups(SegmentLayout { segment, extents }: &SegmentLayout) -> Vec<Pin> {
     let page = page_bytes(segment);
     let mut pins: Vec<Pin> = Vec::new();
     for extent in extents {
-        let Some(block) = extent.block else { continue };
+        // A pending block goes away by itself, so it counts as idle.
+        let Some(block) = extent.block.filter(|_| extent.state() == BlockState::Used) else {
+            continue;
+        };
         let from = segment.address + (extent.address - segment.address) / page * page;
         let pages = (extent.end() - segment.address).div_ceil(page);
         let to = segment.address.saturating_add(pages.saturating_mul(page).min(segment.size_bytes));

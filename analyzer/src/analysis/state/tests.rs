@@ -121,7 +121,9 @@ proptest! {
                 prop_assert_eq!(sum(extents.iter().map(|e| e.size_bytes)), segment.size_bytes);
                 prop_assert!(extents.windows(2).all(|pair| pair[0].end() == pair[1].address));
             }
-            prop_assert!(sum(layout.pins().iter().map(|pin| pin.idle_bytes)) <= layout.free_bytes());
+            let pending = sum(layout.segments.iter().map(|own| own.bytes(BlockState::Pending)));
+            let pinned = sum(layout.pins().iter().map(|pin| pin.idle_bytes));
+            prop_assert!(pinned <= layout.free_bytes() + pending);
         }
     }
 
@@ -219,7 +221,7 @@ fn small_blocks_pin_their_segment_or_their_pages() {
     let expandable = Segment { flags: Flags::EXPANDABLE, ..segment(1000 * MIB, 100 * MIB) };
     let segments = [segment(0, 20 * MIB), segment(20 * MIB, 200 * MIB), expandable];
     let blocks = [
-        block(0, 15 * MIB),
+        Block { flags: Flags::PENDING, ..block(0, MIB) },
         block(30 * MIB, 2 * MIB),
         block(90 * MIB, 3 * MIB),
         block(1019 * MIB, 2 * MIB),

@@ -45,10 +45,21 @@ pub(super) fn rank(
         group.leader = group.members.iter().copied().min_by_key(|s| Reverse(part(s))).flatten();
         (group, whole)
     });
+    let mut stackless = moments.iter().flat_map(|live| &live.blocks).filter(|b| b.stack.is_none());
+    let all_older = stackless.all(|block| block.seq.is_none())
+        && trace.detail_begins().is_none()
+        && trace.pool_summary(pool).is_some();
+    let describe = |group: &Group| {
+        let mut site = group.site(&stacks);
+        if all_older && group.members == [None] {
+            site.name = "(no stack: older than the history)".to_owned();
+        }
+        site
+    };
     Ranking {
         estimated: both.is_estimated(),
         remarks: stacks.remarks().to_vec(),
-        ..Ranking::of(tallies.collect(), request, |group| group.site(&stacks))
+        ..Ranking::of(tallies.collect(), request, describe)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::flow::Flow;
-use super::strip::{FREE, NOT_LIVE, PENDING, Strip, USED, label};
+use super::strip::{FREE, NOT_LIVE, PENDING, Strip, USED, label, short_size};
 use super::tables::pinned_by;
 use crate::analysis::blocks::{Bar, Blocks, Map, Pinned, Section};
 use crate::analysis::state::BlockState;
@@ -22,6 +22,8 @@ const LINE_PITCH: f64 = 32.0;
 const ROWS: f64 = 21.0;
 const MOST_SECTIONS: usize = 24;
 const MOST_PINS: usize = 5;
+/// A pin that holds less than this fraction of the pool is not worth pointing at.
+const PIN_DIVISOR: u64 = 1000;
 
 const PIN: Color = Color::RED;
 const LARGEST_FREE: Stroke = Stroke::solid(Color::hex(0x1b7a2b), 3.0);
@@ -32,10 +34,12 @@ pub fn map(name: &str, report: &Blocks, map: &Map) -> Canvas {
     let (sections, hidden) = shown_sections(map);
     let flows = flows(&sections);
     let pins = report.pins.as_deref().unwrap_or_default();
-    let pins = &pins[..pins.len().min(MOST_PINS)];
+    let least_bytes = report.reserved_bytes.unwrap_or(0) / PIN_DIVISOR;
+    let pins = &pins[..pins.partition_point(|pin| pin.idle_bytes >= least_bytes).min(MOST_PINS)];
     let notes = notes(report, map, hidden);
 
-    let rows: usize = flows.iter().map(|flow| flow.rows).sum();
+    let mut request = report.failed_request_bytes.filter(|_| !flows.is_empty());
+    let rows = flows.iter().map(|flow| flow.rows).sum::<usize>() + usize::from(request.is_some());
     let height = SECTIONS_TOP
         + flows.len() as f64 * SECTION_HEADING
         + rows as f64 * ROW_PITCH
@@ -65,6 +69,10 @@ pub fn map(name: &str, report: &Blocks, map: &Map) -> Canvas {
             highlight(&mut canvas, &strip, bar, report, pins);
         }
         top += flow.rows as f64 * ROW_PITCH;
+        if let Some(bytes) = request.take() {
+            failed_request(&mut canvas, top, bytes, flow);
+            top += ROW_PITCH;
+        }
     }
     top = pin_list(&mut canvas, top, report, pins);
     for note in notes {
@@ -164,6 +172,19 @@ fn section_heading(canvas: &mut Canvas, y: f64, section: &Section, flow: &Flow, 
     canvas.text((left - 10.0, y), &round_size(ruler_bytes), NOTE.anchor(Anchor::End));
 }
 
+/// Draws the request to the scale of the section above it.
+fn failed_request(canvas: &mut Canvas, top: f64, bytes: u64, flow: &Flow) {
+    let share = bytes as f64 / flow.row_bytes as f64;
+    let right = LEFT + (share.min(1.0) * (RIGHT - LEFT)).round().max(3.0);
+    let area = Rect { left: LEFT, top: top + 3.0, right, bottom: top + ROW_HEIGHT };
+    canvas.frame(area, Stroke::dashed(PIN, 2.0));
+    let scale = if share > 1.0 { format!("{share:.1} rows long") } else { "to scale".to_owned() };
+    let text = format!("the failed request of {}, {scale}", size(bytes));
+    let style = TextStyle::SMALL.color(PIN);
+    let left = if style.width(&text) + 24.0 < area.width() { LEFT } else { right };
+    canvas.text((left + 12.0, area.top.midpoint(area.bottom)), &text, style);
+}
+
 /// Small arrows show where a bar goes on in the next row.
 fn mark_wrap(canvas: &mut Canvas, strip: &Strip, bar: &Bar) {
     let y = strip.area.top.midpoint(strip.area.bottom);
@@ -196,12 +217,12 @@ fn highlight(canvas: &mut Canvas, strip: &Strip, bar: &Bar, report: &Blocks, pin
         for &(size_bytes, state) in &bar.blocks {
             let bytes = end..end.saturating_add(size_bytes);
             end = bytes.end;
-            if state == BlockState::Free || !held.contains(&bytes.start) {
+            if state != BlockState::Used || !held.contains(&bytes.start) {
                 continue;
             }
             if let Some(area) = strip.area_of(&bytes, 3.0).filter(|area| area.right > painted_to) {
                 canvas.rect(area, PIN);
-                label(canvas, area, &size(size_bytes), Color::WHITE);
+                label(canvas, area, &short_size(size_bytes), Color::WHITE);
                 painted_to = area.right;
                 if first && strip.bytes.contains(&bytes.start) {
                     badge_at = Some((area.left, area.top + 1.0));

@@ -96,13 +96,18 @@ impl Strip {
             }
         }
         let color = if is_free { Color::INK } else { Color::WHITE };
-        label(canvas, area, &size(bytes.end - bytes.start), color);
+        label(canvas, area, &short_size(bytes.end - bytes.start), color);
     }
+}
+
+/// A size without trailing zeros, which fits narrower blocks.
+pub(super) fn short_size(bytes: u64) -> String {
+    size(bytes).replace(".00 ", " ").replace(".0 ", " ")
 }
 
 /// Writes `text` in the middle of `area`, if it fits.
 pub(super) fn label(canvas: &mut Canvas, area: Rect, text: &str, color: Color) {
-    if area.height() >= LABEL.size + 2.0 && LABEL.width(text) + 8.0 <= area.width() {
+    if area.height() >= LABEL.size + 2.0 && LABEL.width(text) + 6.0 <= area.width() {
         let middle = (area.left.midpoint(area.right), area.top.midpoint(area.bottom));
         canvas.text(middle, text, LABEL.color(color));
     }

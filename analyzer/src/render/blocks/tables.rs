@@ -48,8 +48,12 @@ fn overall(report: &Blocks) -> Table {
     row("Reserved", size_or_unknown(report.reserved_bytes), "");
     row("Peak reserved", size_or_unknown(report.peak_reserved_bytes), "of the whole trace");
     if let (Some(free_bytes), Some(largest)) = (report.free_bytes, report.largest_free_bytes) {
-        let note = if report.free_is_estimated { "the live blocks are not all known" } else { "" };
-        row("Free", free(size(free_bytes)), note);
+        let note = match report.empty_segment_bytes {
+            _ if report.free_is_estimated => "the live blocks are not all known".to_owned(),
+            Some(bytes @ 1..) => format!("of which {} is in empty segments", size(bytes)),
+            _ => String::new(),
+        };
+        row("Free", free(size(free_bytes)), &note);
         row("Largest free block", free(size(largest)), "");
     }
     row("Idle share", share(report.idle_share), "(reserved - active) / reserved");
@@ -59,6 +63,9 @@ fn overall(report: &Blocks) -> Table {
         None => "unknown".to_owned(),
     };
     row("Fragmentation", fragmentation, "1 - largest free block / free");
+    if let Some(bytes) = report.failed_request_bytes {
+        row("Failed request", size(bytes), "");
+    }
     if let Some(Physical { used_bytes, free_bytes, total_bytes }) = report.physical {
         let place = if report.pool.starts_with("gpu:") { "Device" } else { "Machine" };
         for (what, bytes) in [("used", used_bytes), ("free", free_bytes), ("total", total_bytes)] {

@@ -24,7 +24,7 @@ pub struct Map {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Section {
     pub name: String,
-    /// Segments from largest to smallest; clusters by address.
+    /// Segments from largest to smallest, and of one size the fullest first; clusters by address.
     pub bars: Vec<Bar>,
 }
 
@@ -36,14 +36,19 @@ pub struct Bar {
     pub blocks: Vec<(u64, BlockState)>,
 }
 
+impl Bar {
+pub fn bytes(&self, state: BlockState) -> u64 {
+sum(self.blocks.iter().filter(|block| block.1 == state).map(|block| block.0))
+}
+}
+
 impl Section {
     pub fn size_bytes(&self) -> u64 {
         sum(self.bars.iter().map(|bar| bar.size_bytes))
     }
 
     pub fn bytes(&self, state: BlockState) -> u64 {
-        let blocks = self.bars.iter().flat_map(|bar| &bar.blocks);
-        sum(blocks.filter(|block| block.1 == state).map(|block| block.0))
+        sum(self.bars.iter().map(|bar| bar.bytes(state)))
     }
 }
 
@@ -66,7 +71,7 @@ impl Map {
         }
         sections.retain(|section| !section.bars.is_empty());
         for section in &mut sections {
-            section.bars.sort_by_key(|bar| Reverse(bar.size_bytes));
+            section.bars.sort_by_cached_key(|bar| (Reverse(bar.size_bytes), bar.bytes(BlockState::Free)));
         }
         Map { has_segments: true, sections }
     }

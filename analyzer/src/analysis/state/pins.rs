@@ -28,10 +28,10 @@ pub struct Pin {
 }
 
 impl Layout {
-    /// The groups of live blocks that pin at least their own size, most idle memory first.
+    /// The groups of live blocks that pin at least twice their own size, most idle memory first.
     pub fn pins(&self) -> Vec<Pin> {
         let mut pins: Vec<Pin> = self.segments.iter().flat_map(groups).collect();
-        pins.retain(|pin| pin.idle_bytes >= pin.live_bytes);
+        pins.retain(|pin| pin.idle_bytes / 2 >= pin.live_bytes);
         pins.sort_by_key(|pin| (Reverse(pin.idle_bytes), pin.live_bytes));
         pins
     }

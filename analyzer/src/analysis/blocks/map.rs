@@ -37,9 +37,9 @@ pub struct Bar {
 }
 
 impl Bar {
-pub fn bytes(&self, state: BlockState) -> u64 {
-sum(self.blocks.iter().filter(|block| block.1 == state).map(|block| block.0))
-}
+    pub fn bytes(&self, state: BlockState) -> u64 {
+        sum(self.blocks.iter().filter(|block| block.1 == state).map(|block| block.0))
+    }
 }
 
 impl Section {
@@ -71,7 +71,9 @@ impl Map {
         }
         sections.retain(|section| !section.bars.is_empty());
         for section in &mut sections {
-            section.bars.sort_by_cached_key(|bar| (Reverse(bar.size_bytes), bar.bytes(BlockState::Free)));
+            section
+                .bars
+                .sort_by_cached_key(|bar| (Reverse(bar.size_bytes), bar.bytes(BlockState::Free)));
         }
         Map { has_segments: true, sections }
     }

@@ -36,12 +36,15 @@ const PLUMBING_PREFIXES: &[&str] = &[
     "c10_npu::", "at::detail::", "at::native::empty", "at::native::resize", "at::empty",
     "at::_ops::empty", "aten::empty", "aten::resize_", "at::(anonymous namespace)::",
 ];
-const RUNTIME_PREFIXES: &[&str] =
-    &["std::", "core::", "alloc::", "hashbrown::", "__gnu_cxx::", "torch::", "at::", "aten::"];
+#[rustfmt::skip]
+const RUNTIME_PREFIXES: &[&str] = &[
+    "std::", "core::", "alloc::", "hashbrown::", "__gnu_cxx::", "torch::", "at::", "aten::", "_IO_",
+    "__GI_", "_dl_", "_nl_",
+];
 #[rustfmt::skip]
 const RUNTIME_PATHS: &[&str] = &[
     "/rustc/", "/rustlib/", "/rust/deps/", "/include/c++/", "/libstdc++", "/sysdeps/", "/python-3.",
-    "/Python-3.", "/python-split",
+    "/Python-3.", "/python-split", "library/alloc/src/", "library/core/src/", "library/std/src/",
 ];
 #[rustfmt::skip]
 const RUNTIME_MODULES: &[&str] = &[

@@ -65,7 +65,7 @@ impl fmt::Display for Caveat {
             Caveat::Unlisted { bytes } => write!(
                 f,
                 "{} is in blocks whose allocation the trace does not hold (inherited, older than \
-                 the recording, or lost), so they are not listed",
+                 the recording, lost or filtered out), so they are not listed",
                 size(bytes),
             ),
             Caveat::Overlisted { bytes } => write!(
@@ -112,7 +112,9 @@ impl fmt::Display for Caveat {
 /// Sets the state's caveats and its unlisted bytes.
 pub(super) fn account(trace: &Trace, held: &Held, state: &mut PoolState) {
     let caveats = &mut state.caveats;
-    let followed = held.from_seq..held.seq;
+    // The end lies beyond whatever was lost after the last event, unless a checkpoint stands there.
+    let at_end = held.seq >= trace.end_seq() && held.from_seq < held.seq;
+    let followed = held.from_seq..if at_end { u64::MAX } else { held.seq };
     let gaps = trace.meta().gaps.iter().filter(|(at, _)| followed.contains(&at.seq));
     let damage = trace.damage().into_iter().filter_map(|damage| damage.seqs);
     let damage = damage.filter(|seqs| overlap(seqs, &followed));

@@ -159,6 +159,10 @@ fn a_gap_taints_only_the_states_after_it() {
     let trace = plain(vec![event(Kind::Allocate, 16, 8), event(Kind::Allocate, 32, 8)], &[gap]);
     assert_eq!(PoolState::at(&trace, POOL, 1).unwrap().caveats, []);
     assert_eq!(PoolState::at(&trace, POOL, 2).unwrap().caveats, [Caveat::Gap { events: None }]);
+
+    let last = Note::at(1, Body::Gap(Gap { events: Some(9), cause: "a full disk".into() }));
+    let trace = plain(vec![event(Kind::Allocate, 16, 8)], &[last]);
+    assert_eq!(PoolState::at(&trace, POOL, 1).unwrap().caveats, [Caveat::Gap { events: Some(9) }]);
 }
 
 #[test]

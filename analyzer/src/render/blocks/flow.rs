@@ -6,6 +6,7 @@ use std::ops::Range;
 /// The space between two bars, and the least width of one, in pixels.
 const SPACE: f64 = 6.0;
 const LEAST_WIDTH: f64 = 2.0;
+const MOST_SHRINKING: u64 = 3;
 
 /// The part of one bar that lies in one row.
 #[derive(Debug, Clone, PartialEq)]
@@ -30,19 +31,18 @@ pub(super) struct Flow {
 }
 
 impl Flow {
-    /// The largest scale at which the bars fit `most_rows` rows of `width` pixels.
-    pub fn fit(sizes: &[u64], width: f64, most_rows: usize) -> Flow {
+    /// The largest scale at which the bars fit `most_rows` rows of `width` pixels. If it can,
+    /// a row also holds `unbroken_bytes`.
+    pub fn fit(sizes: &[u64], width: f64, most_rows: usize, unbroken_bytes: u64) -> Flow {
         let room = (width / (SPACE + 2.0 * LEAST_WIDTH)) as usize * most_rows;
         let shown = &sizes[..sizes.len().min(room)];
         let total = shown.iter().fold(0u64, |sum, &size| sum.saturating_add(size));
         let largest = shown.iter().copied().max().unwrap_or(0);
-        // A few small bars are not blown up to fill many rows, and a bar that nearly fits a row
-        // is not wrapped.
-        let mut row_bytes = (total / most_rows as u64).max(1);
-        if largest <= row_bytes.saturating_mul(2) || shown.len() < most_rows / 4 && total < 1 << 26
-        {
-            row_bytes = row_bytes.max(largest);
-        }
+        // Wrapping is hard to read, so a somewhat smaller scale is worth its price.
+        let least_bytes = (total / most_rows as u64).max(1);
+        let affordable = |bytes: &u64| *bytes <= least_bytes.saturating_mul(MOST_SHRINKING);
+        let whole = [largest, unbroken_bytes].into_iter().filter(affordable);
+        let mut row_bytes = whole.fold(least_bytes, u64::max);
         loop {
             let flow = Flow::at_scale(shown, width, row_bytes);
             if flow.rows <= most_rows || row_bytes == u64::MAX {
@@ -80,7 +80,7 @@ mod tests {
     fn every_byte_is_placed_once_within_the_rows() {
         let many: Vec<u64> = (1..300).rev().map(|n| n << 20).collect();
         for sizes in [&many[..], &[13 << 30, 2 << 20], &[1], &[u64::MAX; 3], &[2; 9000]] {
-            let flow = Flow::fit(sizes, 1800.0, 12);
+            let flow = Flow::fit(sizes, 1800.0, 12, 1 << 20);
             assert!(flow.rows <= 12);
             let mut placed = vec![0; sizes.len() - flow.left_out];
             for piece in &flow.placed {

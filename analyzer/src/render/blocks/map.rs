@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::flow::Flow;
-use super::strip::{FREE, NOT_LIVE, PENDING, Strip, USED, label, short_size};
+use super::strip::{FREE, NOT_LIVE, PENDING, Strip, USED};
 use super::tables::pinned_by;
 use crate::analysis::blocks::{Bar, Blocks, Map, Pinned, Section};
 use crate::analysis::state::BlockState;
@@ -32,7 +32,7 @@ const NOTE: TextStyle = TextStyle::SMALL.color(Color::MUTED);
 /// Draws `map`, with the figures and pins of `report`. `name` is the input's.
 pub fn map(name: &str, report: &Blocks, map: &Map) -> Canvas {
     let (sections, hidden) = shown_sections(map);
-    let flows = flows(&sections);
+    let flows = flows(&sections, report.failed_request_bytes);
     let pins = report.pins.as_deref().unwrap_or_default();
     let least_bytes = report.reserved_bytes.unwrap_or(0) / PIN_DIVISOR;
     let pins = &pins[..pins.partition_point(|pin| pin.idle_bytes >= least_bytes).min(MOST_PINS)];
@@ -95,7 +95,7 @@ fn shown_sections(map: &Map) -> (Vec<&Section>, usize) {
 
 /// Each section has its own scale. Rows go by the root of a section's bytes, so that the small
 /// pool stays readable beside the large one.
-fn flows(sections: &[&Section]) -> Vec<Flow> {
+fn flows(sections: &[&Section], mut request_bytes: Option<u64>) -> Vec<Flow> {
     let weight = |section: &Section| (section.size_bytes() as f64).sqrt();
     let total: f64 = sections.iter().map(|section| weight(section)).sum();
     let flow = |section: &&Section| {
@@ -104,7 +104,9 @@ fn flows(sections: &[&Section]) -> Vec<Flow> {
         let share = (ROWS * weight(section) / total).round() as usize;
         let for_many_bars = sizes.len().div_ceil(24).min(2 * share.max(2));
         // A handful of blocks needs no more than a row or two.
-        Flow::fit(&sizes, RIGHT - LEFT, share.min(blocks.div_ceil(4)).max(for_many_bars).max(1))
+        let rows = share.min(blocks.div_ceil(4)).max(for_many_bars).max(1);
+        let largest = section.bars.iter().flat_map(|bar| &bar.blocks).map(|block| block.0).max();
+        Flow::fit(&sizes, RIGHT - LEFT, rows, largest.max(request_bytes.take()).unwrap_or(0))
     };
     sections.iter().map(flow).collect()
 }
@@ -222,7 +224,7 @@ fn highlight(canvas: &mut Canvas, strip: &Strip, bar: &Bar, report: &Blocks, pin
             }
             if let Some(area) = strip.area_of(&bytes, 3.0).filter(|area| area.right > painted_to) {
                 canvas.rect(area, PIN);
-                label(canvas, area, &short_size(size_bytes), Color::WHITE);
+                strip.label(canvas, &bytes, Color::WHITE);
                 painted_to = area.right;
                 if first && strip.bytes.contains(&bytes.start) {
                     badge_at = Some((area.left, area.top + 1.0));

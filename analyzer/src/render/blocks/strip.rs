@@ -95,21 +95,19 @@ impl Strip {
                 canvas.rect(divider, USED.mix(Color::WHITE, 0.45));
             }
         }
-        let color = if is_free { Color::INK } else { Color::WHITE };
-        label(canvas, area, &short_size(bytes.end - bytes.start), color);
+        self.label(canvas, bytes, if is_free { Color::INK } else { Color::WHITE });
     }
-}
 
-/// A size without trailing zeros, which fits narrower blocks.
-pub(super) fn short_size(bytes: u64) -> String {
-    size(bytes).replace(".00 ", " ").replace(".0 ", " ")
-}
-
-/// Writes `text` in the middle of `area`, if it fits.
-pub(super) fn label(canvas: &mut Canvas, area: Rect, text: &str, color: Color) {
-    if area.height() >= LABEL.size + 2.0 && LABEL.width(text) + 6.0 <= area.width() {
-        let middle = (area.left.midpoint(area.right), area.top.midpoint(area.bottom));
-        canvas.text(middle, text, LABEL.color(color));
+    /// Writes a block's size if it fits. A block that wraps gets it once, where its middle is.
+    pub fn label(&self, canvas: &mut Canvas, bytes: &Range<u64>, color: Color) {
+        let text = size(bytes.end - bytes.start).replace(".00 ", " ").replace(".0 ", " ");
+        if self.bytes.contains(&bytes.start.midpoint(bytes.end))
+            && let Some(area) = self.area_of(bytes, 1.0)
+            && LABEL.width(&text) + 6.0 <= area.width()
+        {
+            let middle = (area.left.midpoint(area.right), area.top.midpoint(area.bottom));
+            canvas.text(middle, &text, LABEL.color(color));
+        }
     }
 }
 

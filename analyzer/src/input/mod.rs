@@ -3,13 +3,19 @@
 //! A trace of our own is mapped where it lies. Anything else is streamed through an importer, which
 //! only translates: it writes our format to an unnamed temporary file, and that is mapped instead.
 
+mod event_table;
 mod fault;
 mod format;
+mod json;
 pub mod limits;
 mod pickle;
+mod profiler;
+mod series;
 mod sink;
 mod snapshot;
+mod sorter;
 mod source;
+mod text;
 mod window;
 
 use std::fs::File;
@@ -18,8 +24,12 @@ use std::path::{Path, PathBuf};
 
 pub use self::fault::Fault;
 use self::format::Format;
+use self::json::{Json, Shape};
+use self::profiler::Profile;
 use self::sink::Sink;
 use self::source::Source;
+use self::text::Table;
+pub use self::text::number::Decimal;
 use crate::trace::Trace;
 use crate::{Error, Result};
 
@@ -28,7 +38,7 @@ pub const STANDARD_INPUT: &str = "-";
 
 /// How to read inputs that are not our own traces.
 #[derive(Debug, Clone, Default, clap::Args)]
-#[group(id = "input")]
+#[group(id = "import-options")]
 #[command(next_help_heading = "Tables of sizes")]
 pub struct Options {
     /// The column, or the JSON key, that holds the sizes
@@ -40,6 +50,9 @@ pub struct Options {
     /// The unit of the sizes, such as B, MiB or GB, in place of the one in the column's name
     #[arg(long, value_name = "UNIT")]
     pub unit: Option<String>,
+    /// The decimal mark, for a table whose numbers leave it open, as 1,234 does
+    #[arg(long, value_name = "MARK")]
+    pub decimal: Option<Decimal>,
 }
 
 /// The files that `input` stands for: itself, or the traces in a run directory, by name.
@@ -85,15 +98,54 @@ pub fn read(name: &Path, reader: impl Read, options: &Options) -> Result<Trace> 
     Trace::from_file(name, &file)
 }
 
-fn translate(reader: impl Read, _options: &Options) -> fault::Result<File> {
+fn translate(reader: impl Read, options: &Options) -> fault::Result<File> {
     let source = Source::decompressed(reader)?;
     let mut sink = Sink::new()?;
     match format::of(source.head())? {
         Format::Trace => return copy(source),
         Format::Pickle => snapshot::import(source, &mut sink)?,
-        Format::Text => return Err(Fault::Unrecognised),
+        Format::Text => import_text(text::decoded(source)?, options, &mut sink)?,
     }
     sink.finish()
+}
+
+fn import_text(source: Source, options: &Options, sink: &mut Sink) -> fault::Result<()> {
+    if json::recognises(source.head()) {
+        return import_json(Json::new(source), options, sink);
+    }
+    if series::mprof::recognises(source.head()) {
+        return series::mprof::import(source, sink);
+    }
+    let table = Table::open(source, options.decimal)?;
+    if options.column.is_none() && event_table::recognises(&table) {
+        return event_table::import(table, sink);
+    }
+    series::table::import(table, options, sink)
+}
+
+/// The telling key can come last, so the file is read as both of the things that it may be.
+fn import_json(mut json: Json<Source>, options: &Options, sink: &mut Sink) -> fault::Result<()> {
+    let (mut profile, mut series) = (Profile::new(), series::json::Search::new(options)?);
+    if json.shape()? == Shape::Array {
+        profile.read_events(&mut json)?;
+    } else {
+        let mut key = Vec::new();
+        json.enter()?;
+        while json.next_member(&mut key)? {
+            if key == b"device_traces" {
+                let help = "give the pickle that torch.cuda.memory._dump_snapshot() wrote";
+                return Err(Fault::OtherFormat {
+                    what: "a memory snapshot turned into JSON",
+                    help,
+                });
+            }
+            if !profile.read_key(&key, &mut json)? {
+                series.visit(&key, &mut json)?;
+            }
+        }
+    }
+    json.finish()?;
+    if profile.is_found() { profile.write(sink) } else { series.write(sink) }
 }
 
 /// Puts a trace that arrives as a stream where it can be mapped.

@@ -76,14 +76,24 @@ impl Sink {
         Ok(PoolId(id))
     }
 
-    /// Opens a process-wide phase, or a step if a profiler named it as one. Returns its id.
-    pub fn begin_span(&mut self, name: &str, time_us: Option<u64>) -> Result<u64> {
+    /// Opens a phase, or a step if a profiler named it as one, for one thread or for all. Returns
+    /// its id.
+    pub fn begin_span(
+        &mut self,
+        name: &str,
+        time_us: Option<u64>,
+        thread: Option<u32>,
+    ) -> Result<u64> {
         let numbered = ["ProfilerStep#", "ProfileStep#"].iter().find_map(|p| name.strip_prefix(p));
         let step = numbered.and_then(|number| number.parse().ok());
         let name = if step.is_some() { "step".to_owned() } else { clipped(name) };
         self.spans += 1;
         let id = self.spans;
-        self.timed_note(time_us, None, Body::SpanBegin { id, name, step, thread_only: false })?;
+        self.timed_note(
+            time_us,
+            thread,
+            Body::SpanBegin { id, name, step, thread_only: thread.is_some() },
+        )?;
         Ok(id)
     }
 

@@ -50,6 +50,10 @@ impl<'a> Source<'a> {
     pub fn head(&self) -> &[u8] {
         self.head.get_ref()
     }
+
+    pub fn is_all_in_head(&self) -> bool {
+        (self.head().len() as u64) < HEAD_BYTES
+    }
 }
 
 impl Read for Source<'_> {

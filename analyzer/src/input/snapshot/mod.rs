@@ -112,7 +112,7 @@ fn merge(
                     sink.end_span(id, time_us)?;
                 }
                 if !metadata.is_empty() {
-                    metadata_span = Some(sink.begin_span(metadata, time_us)?);
+                    metadata_span = Some(sink.begin_span(metadata, time_us, None)?);
                 }
             }
             Action::Snapshot => {

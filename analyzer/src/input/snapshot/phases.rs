@@ -66,7 +66,7 @@ impl<'a> Phases<'a> {
         while let Some(edge) = self.edges.pop_if(is_due) {
             let time_us = Some(edge.time_us.saturating_sub(self.start_us));
             match edge.begins {
-                Some(name) => self.span_ids[edge.phase] = sink.begin_span(name, time_us)?,
+                Some(name) => self.span_ids[edge.phase] = sink.begin_span(name, time_us, None)?,
                 None => sink.end_span(self.span_ids[edge.phase], time_us)?,
             }
         }

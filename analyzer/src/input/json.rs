@@ -1,0 +1,232 @@
+//! A pull reader for JSON of any size, in constant memory.
+//!
+//! It is ours because profilers print their JSON by hand, and strict parsers refuse real traces. It
+//! lets pass what they get wrong: spare commas, `nan`, raw control characters and bytes that are
+//! not UTF-8, Windows paths with single backslashes, and quotation marks inside a word.
+
+use std::io::Read;
+
+use super::fault::{Fault, Result};
+use super::limits;
+use super::window::Window;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Shape {
+    Object,
+    Array,
+    Scalar,
+}
+
+pub struct Json<R> {
+    input: Window<R>,
+    /// The bytes that will close the containers that we are in.
+    closers: Vec<u8>,
+    /// A value has just ended, so a comma or a closer must follow.
+    needs_comma: bool,
+}
+
+/// True if `head` begins as a JSON object or array does, and not as a bracketed title.
+pub fn recognises(head: &[u8]) -> bool {
+    match head.trim_ascii_start() {
+        [b'{', ..] => true,
+        [b'[', rest @ ..] => matches!(rest.trim_ascii_start(), [] | [b'{' | b'[' | b']', ..]),
+        _ => false,
+    }
+}
+
+impl<R: Read> Json<R> {
+    pub fn new(reader: R) -> Json<R> {
+        Json { input: Window::new(reader, "JSON"), closers: Vec::new(), needs_comma: false }
+    }
+
+    /// The shape of the value that comes next.
+    #[inline]
+    pub fn shape(&mut self) -> Result<Shape> {
+        Ok(match self.peek()? {
+            b'{' => Shape::Object,
+            b'[' => Shape::Array,
+            _ => Shape::Scalar,
+        })
+    }
+
+    /// Steps into the object or array that comes next.
+    #[inline]
+    pub fn enter(&mut self) -> Result<()> {
+        let closer = if self.peek()? == b'{' { b'}' } else { b']' };
+        self.input.consume(1);
+        self.closers.push(closer);
+        self.needs_comma = false;
+        if self.closers.len() > limits::NESTING {
+            let limit = format!("{} levels", limits::NESTING);
+            return Err(Fault::over_limit("the JSON's nesting", limit));
+        }
+        Ok(())
+    }
+
+    /// Moves to the next value of the container, which the caller must then read or skip. `key`
+    /// gets its key, or nothing in an array. False, having left the container, at its end.
+    #[inline]
+    pub fn next_member(&mut self, key: &mut Vec<u8>) -> Result<bool> {
+        self.advance(Some(key))
+    }
+
+    #[inline]
+    fn advance(&mut self, mut key: Option<&mut Vec<u8>>) -> Result<bool> {
+        if let Some(key) = &mut key {
+            key.clear();
+        }
+        let mut next = self.peek()?;
+        while next == b',' {
+            self.input.consume(1);
+            self.needs_comma = false;
+            next = self.peek()?;
+        }
+        if Some(&next) == self.closers.last() {
+            self.input.consume(1);
+            self.closers.pop();
+            self.needs_comma = true;
+            return Ok(false);
+        }
+        if self.needs_comma {
+            return Err(self.input.corrupt("a comma or a closing bracket should be here"));
+        }
+        if self.closers.last() == Some(&b'}') {
+            if next != b'"' {
+                return Err(self.input.corrupt("a key in quotation marks should be here"));
+            }
+            self.string(key)?;
+            if self.peek()? != b':' {
+                return Err(self.input.corrupt("a colon should be here"));
+            }
+            self.input.consume(1);
+        }
+        Ok(true)
+    }
+
+    /// Reads a string's text, or a number or a word as it is written. A container is skipped: then
+    /// `text` is empty and the result false.
+    #[inline]
+    pub fn scalar(&mut self, text: &mut Vec<u8>) -> Result<bool> {
+        text.clear();
+        if self.shape()? == Shape::Scalar {
+            return self.token(Some(text)).map(|()| true);
+        }
+        self.skip().map(|()| false)
+    }
+
+    pub fn skip(&mut self) -> Result<()> {
+        let depth = self.closers.len();
+        loop {
+            match self.shape()? {
+                Shape::Scalar => self.token(None)?,
+                _ => self.enter()?,
+            }
+            loop {
+                if self.closers.len() == depth {
+                    return Ok(());
+                }
+                if self.advance(None)? {
+                    break;
+                }
+            }
+        }
+    }
+
+    /// Checks that nothing but space follows the outermost value.
+    pub fn finish(mut self) -> Result<()> {
+        match self.peek() {
+            Err(Fault::Truncated { .. }) => Ok(()),
+            Err(fault) => Err(fault),
+            Ok(_) => Err(self.input.corrupt("more text follows the end of its value")),
+        }
+    }
+
+    pub fn corrupt(&self, cause: impl Into<String>) -> Fault {
+        self.input.corrupt(cause)
+    }
+
+    /// The next byte that is not space.
+    #[inline]
+    fn peek(&mut self) -> Result<u8> {
+        loop {
+            let available = self.input.available();
+            if let Some(at) = available.iter().position(|byte| !byte.is_ascii_whitespace()) {
+                let byte = available[at];
+                self.input.consume(at);
+                return Ok(byte);
+            }
+            self.input.consume(available.len());
+            self.input.need_more()?;
+        }
+    }
+
+    #[inline]
+    fn token(&mut self, text: Option<&mut Vec<u8>>) -> Result<()> {
+        self.needs_comma = true;
+        if self.peek()? == b'"' {
+            return self.string(text);
+        }
+        let is_part =
+            |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'-' | b'.');
+        let length = loop {
+            match self.input.available().iter().position(|byte| !is_part(byte)) {
+                Some(0) => return Err(self.input.corrupt("a value should be here")),
+                Some(length) => break length,
+                None => self.need_more_of_token()?,
+            }
+        };
+        let word = self.input.take(length)?;
+        if let Some(text) = text {
+            text.extend_from_slice(word);
+        }
+        Ok(())
+    }
+
+    /// A string that is skipped may have any length.
+    #[inline]
+    fn string(&mut self, text: Option<&mut Vec<u8>>) -> Result<()> {
+        self.input.consume(1);
+        let (mut length, mut has_escapes) = (0, false);
+        loop {
+            let available = self.input.available();
+            let found = memchr::memchr2(b'"', b'\\', &available[length..]).map(|at| length + at);
+            match found.and_then(|at| Some((at, available[at], *available.get(at + 1)?))) {
+                Some((at, b'\\', _)) => (length, has_escapes) = (at + 2, true),
+                Some((at, _, b',' | b':' | b']' | b'}' | b' ' | b'\t' | b'\r' | b'\n')) => {
+                    match text {
+                        Some(text) if has_escapes => unescape(&available[..at], text),
+                        Some(text) => text.extend_from_slice(&available[..at]),
+                        None => {}
+                    }
+                    self.input.consume(at + 1);
+                    return Ok(());
+                }
+                Some((at, ..)) => length = at + 1,
+                None => {
+                    length = found.unwrap_or(available.len());
+                    if text.is_none() {
+                        self.input.consume(std::mem::take(&mut length));
+                    }
+                    self.need_more_of_token()?;
+                }
+            }
+        }
+    }
+
+    #[cold]
+    fn need_more_of_token(&mut self) -> Result<()> {
+        if self.input.available().len() > limits::TEXT_BYTES {
+            let what = format!("the value at byte {} of the JSON", self.input.offset());
+            return Err(Fault::over_limit(what, format!("{} MiB", limits::TEXT_BYTES >> 20)));
+        }
+        self.input.need_more()
+    }
+}
+
+/// A string whose escapes are not JSON's was never escaped, and is taken as it stands.
+fn unescape(raw: &[u8], text: &mut Vec<u8>) {
+    match serde_json::from_slice::<String>(&[b"\"", raw, b"\""].concat()) {
+        Ok(unescaped) => text.extend(unescaped.as_bytes()),
+        Err(_) => text.extend(raw),
+    }
+}

@@ -24,15 +24,39 @@ pub struct Weight {
     unseen_bytes: f64,
     unseen_blocks: f64,
     variance: f64,
+    /// How much of the bytes was not asked for.
+    rounding_bytes: f64,
+    /// Some blocks' requests are unknown.
+    lacks_requests: bool,
 }
 
 impl Weight {
     pub fn exact(blocks: u64, bytes: u64) -> Weight {
-        Weight { seen_bytes: bytes, seen_blocks: blocks, ..Default::default() }
+        Weight {
+            seen_bytes: bytes,
+            seen_blocks: blocks,
+            lacks_requests: true,
+            ..Default::default()
+        }
+    }
+
+    pub fn of_block(block: &Block) -> Weight {
+        Weight::of_request(block.size_bytes, block.block_bytes)
+    }
+
+    fn of_request(size_bytes: u64, block_bytes: u64) -> Weight {
+        let rounding_bytes = block_bytes.saturating_sub(size_bytes) as f64;
+        Weight { rounding_bytes, lacks_requests: false, ..Weight::exact(1, block_bytes) }
     }
 
     pub fn bytes(&self) -> u64 {
         self.seen_bytes.saturating_add(self.unseen_bytes.round() as u64)
+    }
+
+    /// What was asked for; `None` if some blocks are known only as totals.
+    pub fn requested_bytes(&self) -> Option<u64> {
+        (!self.lacks_requests)
+            .then(|| self.bytes().saturating_sub(self.rounding_bytes.round() as u64))
     }
 
     pub fn blocks(&self) -> u64 {
@@ -50,6 +74,8 @@ impl Weight {
         self.unseen_bytes += other.unseen_bytes;
         self.unseen_blocks += other.unseen_blocks;
         self.variance += other.variance;
+        self.rounding_bytes += other.rounding_bytes;
+        self.lacks_requests |= other.lacks_requests;
     }
 }
 
@@ -97,7 +123,10 @@ impl Weights {
                     let stack = stack.map(|id| StackId(id as u32));
                     for shape in span.map(|index| batch.shape(index)) {
                         if shape.pool == pool && shape.kind == Kind::Allocate {
-                            weights.add(stack, 1, shape.block_bytes, shape.block_bytes as f64);
+                            weights.add(
+                                stack,
+                                Weight::of_request(shape.size_bytes, shape.block_bytes),
+                            );
                         }
                     }
                 }
@@ -110,28 +139,27 @@ impl Weights {
     }
 
     pub fn add_block(&mut self, block: &Block) {
-        self.add(block.stack, 1, block.block_bytes, block.block_bytes as f64);
+        self.add(block.stack, Weight::of_block(block));
     }
 
     /// Sampled blocks whose own sizes are gone are weighted by their mean size.
     pub fn add_total(&mut self, total: &SiteTotal) {
-        let mean_bytes = total.block_bytes as f64 / total.blocks.max(1) as f64;
-        self.add(total.stack, total.blocks, total.block_bytes, mean_bytes);
+        self.add(total.stack, Weight::exact(total.blocks, total.block_bytes));
     }
 
-    /// Adds blocks that were each drawn as a block of `drawn_bytes`.
-    fn add(&mut self, stack: Option<StackId>, blocks: u64, bytes: u64, drawn_bytes: f64) {
-        let mut weight = Weight::exact(blocks, bytes);
+    fn add(&mut self, stack: Option<StackId>, mut weight: Weight) {
         if let Some(interval_bytes) = self.interval_bytes {
             if stack.is_none() {
                 return;
             }
+            let (blocks, bytes) = (weight.seen_blocks as f64, weight.seen_bytes as f64);
+            let mean_bytes = (bytes / blocks.max(1.0)).max(1.0);
             // With p = 1 - exp(-x), a block stands for 1 / p - 1 = 1 / (exp(x) - 1) others.
-            let others = 1.0 / (drawn_bytes.max(1.0) / interval_bytes as f64).exp_m1();
-            weight.unseen_blocks = blocks as f64 * others;
-            weight.unseen_bytes = bytes as f64 * others;
-            weight.variance =
-                (bytes as f64).powi(2) / blocks.max(1) as f64 * others * (others + 1.0);
+            let others = 1.0 / (mean_bytes / interval_bytes as f64).exp_m1();
+            weight.unseen_blocks = blocks * others;
+            weight.unseen_bytes = bytes * others;
+            weight.rounding_bytes *= others + 1.0;
+            weight.variance = bytes * mean_bytes * others * (others + 1.0);
         }
         self.by_stack.entry(stack).or_default().merge(&weight);
     }

@@ -51,7 +51,7 @@ pub(super) fn rank(trace: &Trace, by: By, moments: [&Live; 2], request: &Request
     for (live, is_after) in moments.into_iter().zip([false, true]) {
         let mut sums: HashMap<Key, Weight> = HashMap::default();
         for block in &live.blocks {
-            sums.entry(key(block)).or_default().merge(&Weight::exact(1, block.block_bytes));
+            sums.entry(key(block)).or_default().merge(&Weight::of_block(block));
         }
         for total in &live.site_totals {
             let weight = Weight::exact(total.blocks, total.block_bytes);

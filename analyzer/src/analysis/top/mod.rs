@@ -90,6 +90,8 @@ pub struct Since {
 pub struct Row {
     #[serde(flatten)]
     pub site: Site,
+    /// What was asked for, where the pool says; the rest of `bytes` is rounding.
+    pub requested_bytes: Option<u64>,
     #[serde(flatten)]
     pub change: Option<Change>,
 }
@@ -184,7 +186,9 @@ impl Ranking {
                 after_blocks: after.blocks(),
             };
             let site = Site { bytes, blocks, error_bytes, ..describe(key) };
-            Row { site, change: compares.then_some(change) }
+            let requested = more.requested_bytes().zip(less.requested_bytes());
+            let requested_bytes = requested.map(|(more, less)| more.saturating_sub(less));
+            Row { site, requested_bytes, change: compares.then_some(change) }
         };
         tallies.retain(|(_, tally)| !compares || tally.growth() != 0);
         tallies.sort_by_key(|(_, tally)| Reverse(tally.growth()));
@@ -230,14 +234,18 @@ impl Top {
         let take = |state: &mut PoolState| Live::take(state, &request.selection);
         let (before, after) = (earlier.as_mut().map(take).unwrap_or_default(), take(&mut state));
         let sites = |grouping| by_site::rank(trace, pool, grouping, [&before, &after], request);
-        let ranking = match by {
+        let mut ranking = match by {
             By::Site => sites(Grouping::OwnLine),
             By::Stack => sites(Grouping::Stack),
             property => by_property::rank(trace, property, [&before, &after], request),
         };
         remarks.extend(ranking.remarks);
+        let declared = trace.meta().pool(pool).cloned().unwrap_or_default();
+        for row in ranking.grown.iter_mut().chain(&mut ranking.shrunk) {
+            row.requested_bytes = row.requested_bytes.filter(|_| declared.has_request_sizes);
+        }
         Ok(Top {
-            pool: trace.meta().pool(pool).map(|pool| pool.name.clone()).unwrap_or_default(),
+            pool: declared.name,
             by,
             at,
             filter: request.selection.description().map(str::to_owned),

@@ -59,6 +59,11 @@ pub struct Outcome {
 }
 
 impl Outcome {
+    /// True if the record ends before the program's own end: it was killed, or still runs.
+    pub fn was_cut_off(&self) -> bool {
+        matches!(self.status, Status::Killed | Status::Running) || self.oom_killed
+    }
+
     pub fn of(trace: &Trace) -> Outcome {
         let meta = trace.meta();
         let status = status(trace);
@@ -193,7 +198,7 @@ fn signal_name(signal: i32) -> String {
 }
 
 /// What became of the process, as in "the process ...".
-pub fn ending_in_words(trace: &Trace) -> Option<String> {
+fn ending_in_words(trace: &Trace) -> Option<String> {
     Some(match (ending(trace), trace.state()) {
         _ if is_oom_killed(trace) => "was killed by the kernel's OOM killer".to_owned(),
         (Some(Ending::Exited { code }), _) => format!("exited with code {code}"),

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::trace::{Meta, Span};
+use poolscope_schema::Columns;
+
+use crate::trace::{Meta, Span, Trace};
 
 /// A path names at most this many phases: the innermost.
 const MAX_PATH_NAMES: usize = 32;
@@ -44,6 +46,16 @@ impl SpanIndex {
             changes[..changes.partition_point(|change| change.0 <= seq)].last()?.1
         };
         of(None).max(thread.and_then(|_| of(thread)))
+    }
+
+    /// Like [`SpanIndex::at`], but looks up the event's thread if that matters.
+    pub fn at_event(&self, trace: &Trace, seq: u64) -> Option<usize> {
+        let mut thread = None;
+        if self.changes.keys().any(Option::is_some) {
+            trace
+                .for_each_event(seq..seq.saturating_add(1), Columns::THREAD, |e| thread = e.thread);
+        }
+        self.at(seq, thread)
     }
 }
 

@@ -77,6 +77,29 @@ impl FilterArgs {
         })
     }
 
+    /// The error for filters that select none of `trace`'s events.
+    pub fn nothing_selected(&self, trace: &Trace) -> Error {
+        let mut help = "widen the filters, or leave them out".to_owned();
+        if let Some(whole) = trace.whole() {
+            help += &format!("; its ids run from {} to {}", whole.first_seq, whole.end_seq - 1);
+            if let Some((from, to)) = whole.time_us {
+                help += &format!(
+                    ", its times from {} to {}",
+                    units::duration(from),
+                    units::duration(to)
+                );
+            }
+        }
+        if let Some(seq) = trace.detail_begins() {
+            help += &format!("; single events are kept only from {seq} on");
+        }
+        Error::lacks(
+            trace.path(),
+            format!("event that the filters select ({})", self.describe()),
+            help,
+        )
+    }
+
     /// The filters in words, such as `phase forward, size 1 MiB..`. Empty if there are none.
     pub fn describe(&self) -> String {
         fn list<T>(items: &[T], show: impl Fn(&T) -> String) -> Option<String> {

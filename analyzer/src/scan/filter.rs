@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use poolscope_schema::chunk::Runs;
+use poolscope_schema::chunk::{PoolSummary, Runs};
 use poolscope_schema::{Batch, Columns, Event, Kind, PoolId, Shape};
 
 use super::Interval;
@@ -68,12 +68,6 @@ impl Filter {
     #[must_use]
     pub fn only_seqs(self, seqs: Range<u64>) -> Filter {
         Filter { seqs: self.seqs.start.max(seqs.start)..self.seqs.end.min(seqs.end), ..self }
-    }
-
-    /// The same places and pool, with events of every kind and size.
-    #[must_use]
-    pub fn any_kind_and_size(self) -> Filter {
-        Filter { kinds: [true; 6], sizes: 0..=u64::MAX, ..self }
     }
 
     pub fn pool(&self) -> Option<PoolId> {
@@ -141,6 +135,19 @@ impl Filter {
     /// True if no event is left out for its place.
     pub fn takes_any_place(&self) -> bool {
         self.seqs == (0..u64::MAX) && self.windows.is_empty() && self.columns() == Columns::NONE
+    }
+
+    /// At most this many of a summary's events have a selected shape.
+    pub fn most_selected(&self, summary: &PoolSummary) -> u64 {
+        let (from, to) = (*self.sizes.start(), *self.sizes.end());
+        let sized =
+            summary.sizes.iter().filter(|b| from <= b.largest_bytes && b.smallest_bytes <= to);
+        let of_kind = |kind: Kind| match kind {
+            _ if !self.kinds[kind as usize] || !self.matches_pool(summary.pool) => 0,
+            Kind::Allocate => sized.clone().map(|b| b.count).fold(0, u64::saturating_add),
+            _ => summary.count(kind),
+        };
+        Kind::ALL.into_iter().map(of_kind).fold(0, u64::saturating_add)
     }
 
     /// The pieces that the range of sequence ids touches.

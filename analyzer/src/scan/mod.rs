@@ -4,9 +4,13 @@ mod args;
 mod filter;
 mod fold;
 mod progress;
+mod stats;
+#[cfg(test)]
+pub(crate) mod testing;
 mod windows;
 
 pub use args::{FilterArgs, Interval, find_pool, kind_name};
 pub use filter::{Coverage, Filter};
 pub use fold::{Scratch, fold_pieces, map_in_order};
 pub use progress::Progress;
+pub use stats::{Selection, Stats, least};

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Read, Write};
+use std::io::{self, BufWriter, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
 
 use poolscope_schema::Error::UnsupportedFormat;
@@ -33,9 +33,33 @@ impl Output {
         Output { name: name.to_owned(), writer, pending: None }
     }
 
+    fn standard() -> Output {
+        Output::new(STANDARD_OUTPUT.as_ref(), io::stdout())
+    }
+
+    /// True if this is standard output, and a person is looking at it.
+    pub fn is_terminal(&self) -> bool {
+        self.name == Path::new(STANDARD_OUTPUT) && io::stdout().is_terminal()
+    }
+
     /// The error for a failed write to this output.
     pub fn error(&self, cause: io::Error) -> Error {
         Error::write(&self.name, cause)
+    }
+
+    /// Writes a whole report. A closed pipe is no error.
+    pub fn finish_with(mut self, report: &[u8]) -> Result<()> {
+        let written = self.write_all(report).map_err(|cause| self.error(cause));
+        match written.and_then(|()| self.finish()) {
+            Err(Error::Write { cause, .. }) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+            other => other,
+        }
+    }
+
+    pub fn finish_with_json(self, report: &impl Serialize) -> Result<()> {
+        let json =
+            serde_json::to_string_pretty(report).map_err(|cause| self.error(cause.into()))?;
+        self.finish_with(text::json(json + "\n").as_bytes())
     }
 
     pub fn finish(mut self) -> Result<()> {
@@ -62,13 +86,11 @@ impl Context {
     /// escaped, and a closed pipe is no error.
     pub fn print(&self, report: impl Display) -> Result<()> {
         let cells: Vec<String> = report.to_string().split('\t').map(text::terminal_lines).collect();
-        print_bytes(cells.join("\t").as_bytes())
+        Output::standard().finish_with(cells.join("\t").as_bytes())
     }
 
     pub fn print_json(&self, report: &impl Serialize) -> Result<()> {
-        let json = serde_json::to_string_pretty(report)
-            .map_err(|cause| Error::write(STANDARD_OUTPUT.as_ref(), cause.into()))?;
-        print_bytes((json + "\n").as_bytes())
+        Output::standard().finish_with_json(report)
     }
 
     /// Starts an output. `-` is standard output.
@@ -106,7 +128,7 @@ impl Context {
     #[cfg_attr(not(unix), expect(unused_variables, unused_mut))]
     fn create_with_mode(&self, path: &Path, mode: u32) -> Result<Output> {
         if path == Path::new("-") {
-            return Ok(Output::new(STANDARD_OUTPUT.as_ref(), io::stdout()));
+            return Ok(Output::standard());
         }
         let failed = |cause| Error::write(path, cause);
         if fs::metadata(path).is_ok_and(|existing| !existing.is_file()) {
@@ -144,15 +166,5 @@ fn is_trace(path: &Path) -> bool {
             path.extension().is_some_and(|extension| extension == "pscope")
                 && path.metadata().is_ok_and(|existing| existing.len() > 0)
         }
-    }
-}
-
-fn print_bytes(bytes: &[u8]) -> Result<()> {
-    let mut out = io::stdout().lock();
-    match out.write_all(bytes).and_then(|()| out.flush()) {
-        Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
-            Err(Error::write(STANDARD_OUTPUT.as_ref(), cause))
-        }
-        _ => Ok(()),
     }
 }

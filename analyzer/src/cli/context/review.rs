@@ -1,7 +1,7 @@
 //! What a user must be told about any trace that a command reads.
 
 use super::Context;
-use crate::analysis::outcome::{self, Status};
+use crate::analysis::outcome::{Outcome, Status};
 use crate::trace::Trace;
 use crate::units;
 
@@ -18,11 +18,9 @@ impl Context {
 
     pub(super) fn review_record(&self, trace: &Trace) {
         let (path, meta) = (trace.path().display(), trace.meta());
-        let status = outcome::status(trace);
-        let killed = matches!(status, Status::Killed | Status::Running)
-            || (status == Status::Oom && outcome::Outcome::of(trace).oom_killed);
-        if let Some(ending) = outcome::ending_in_words(trace).filter(|_| killed) {
-            let until = if status == Status::Running { "so far" } else { "until then" };
+        let outcome = Outcome::of(trace);
+        if let Some(ending) = outcome.ending.as_ref().filter(|_| outcome.was_cut_off()) {
+            let until = if outcome.status == Status::Running { "so far" } else { "until then" };
             self.remark(format!("{path}: the process {ending}; this is its record {until}"));
         }
         for remark in at_most(meta.remarks.iter().cloned(), "more remark") {

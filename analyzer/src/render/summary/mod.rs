@@ -1,1 +1,7 @@
-//! Renders summary.
+//! The summary as text: a page for one trace, and the table of runs for several.
+
+mod page;
+mod runs;
+
+pub use page::{page, unexplained_rss};
+pub use runs::{outlier, runs_table};

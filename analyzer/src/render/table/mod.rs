@@ -1,1 +1,9 @@
-//! Renders table.
+//! Events and samples as TSV or CSV.
+
+mod columns;
+mod events;
+mod samples;
+
+pub use columns::Column;
+pub use events::{EventTable, Separator};
+pub use samples::samples_table;

@@ -25,6 +25,16 @@ pub fn terminal_lines(text: &str) -> String {
     text.split('\n').map(terminal).collect::<Vec<_>>().join("\n")
 }
 
+/// JSON that is safe to show: its writer escapes only the control characters of ASCII.
+pub fn json(json: String) -> String {
+    let needs_escape = |c: char| c > '~' && is_unsafe(c);
+    if !json.contains(needs_escape) {
+        return json;
+    }
+    let escape = |c: char| if needs_escape(c) { format!("\\u{:04x}", c as u32) } else { c.into() };
+    json.chars().map(escape).collect()
+}
+
 /// One line that a spreadsheet will not run as a formula. Plain numbers keep their sign.
 fn inert(text: &str) -> Cow<'_, str> {
     let text = terminal(text);

@@ -4,5 +4,5 @@
 mod escape;
 mod table;
 
-pub use escape::{csv, markdown, shell_command, shorten, terminal, terminal_lines, tsv};
+pub use escape::{csv, json, markdown, shell_command, shorten, terminal, terminal_lines, tsv};
 pub use table::{Format, Table};

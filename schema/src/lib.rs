@@ -5,6 +5,8 @@
 //! [`Batch`]; everything else is a [`Note`]. A running process writes to a [`spool`] first.
 
 #![forbid(unsafe_code)]
+// Without chunks nothing is decoded.
+#![cfg_attr(not(feature = "chunks"), allow(dead_code))]
 
 mod error;
 mod event;

@@ -7,6 +7,8 @@ mod convert;
 mod diff;
 mod export;
 mod plot;
+#[cfg(target_os = "linux")]
+mod record;
 mod replay;
 mod summary;
 mod table;
@@ -24,6 +26,19 @@ use context::Context;
 #[derive(Parser)]
 #[command(name = "poolscope", version, max_term_width = 100)]
 enum Command {
+    /// Run a command, and record the allocations of it and its children
+    #[cfg(target_os = "linux")]
+    Record(record::Args),
+    /// Print the variables that record any process started with them
+    #[cfg(target_os = "linux")]
+    Env(record::env::Args),
+    /// Set a mark in the traces of the recording that this command is part of
+    #[cfg(target_os = "linux")]
+    Mark(record::mark::Args),
+    /// Move a recording's events from its spools into its traces. Recordings start this themselves.
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    Seal,
     /// Say what happened: how each trace ended, and its pools' counts and peaks
     Summary(summary::Args),
     /// Draw the paired chart of request sizes and pool totals
@@ -54,6 +69,14 @@ enum Command {
 pub fn main() -> ExitCode {
     let context = Context::default();
     let result = match Command::parse() {
+        #[cfg(target_os = "linux")]
+        Command::Record(args) => record::run(&args, &context),
+        #[cfg(target_os = "linux")]
+        Command::Env(args) => record::env::run(&args, &context),
+        #[cfg(target_os = "linux")]
+        Command::Mark(args) => record::mark::run(&args),
+        #[cfg(target_os = "linux")]
+        Command::Seal => record::seal(),
         Command::Summary(args) => summary::run(&args, &context),
         Command::Plot(args) => plot::run(&args, &context),
         Command::Table(args) => table::run(&args, &context),

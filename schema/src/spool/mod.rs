@@ -39,6 +39,10 @@ pub mod word {
     pub const START_MONOTONIC_US: usize = 5;
     /// How the process says that it ends: see [`super::encode_ending`].
     pub const ENDING: usize = 6;
+    /// 1 if the writer's lock on this file lasts exactly as long as its process image.
+    pub const LOCK_LASTS: usize = 7;
+    /// 1 once the process has stopped writing, although it goes on.
+    pub const DETACHED: usize = 8;
     /// The next position to hand out.
     pub const HEAD: usize = 16;
     /// Everything before this position is in the trace file, and its slots may be reused.

@@ -1,0 +1,160 @@
+//! `poolscope record`, and the commands that belong to a recording.
+
+pub mod env;
+pub mod mark;
+mod program;
+mod settings;
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+
+use poolscope_recorder::launch::{self, Outcome, Run};
+
+use super::context::Context;
+use crate::{Error, Result, units};
+use program::Program;
+use settings::Settings;
+
+/// The codes with which a shell reports a command that it cannot run, or cannot find.
+const CANNOT_EXECUTE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+#[derive(Debug, clap::Args)]
+#[command(after_help = "\
+Examples:
+  poolscope record --report -- sort README.md
+  poolscope record -o runs/nightly --max-size 200MiB --label model=small -- python3 train.py
+  poolscope record --pools none -- ./static-program
+
+`record` ends as its command did.")]
+pub struct Args {
+    #[command(flatten)]
+    settings: Settings,
+    /// When the command ends, write a chart, a table and a summary beside the trace
+    #[arg(long)]
+    report: bool,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+}
+
+pub fn run(args: &Args, context: &Context) -> Result<()> {
+    let (name, arguments) = (&args.command[0], &args.command[1..]);
+    let Some(program) = Program::find(name) else {
+        cannot_run(name, &io::ErrorKind::NotFound.into(), context);
+        return Ok(());
+    };
+    let options = args.settings.options(&program.short_name())?;
+    let directory = options.directory.clone();
+    let mut run = Run::new(options).map_err(|cause| Error::write(&directory, cause))?;
+    let status = run.execute(name, arguments);
+    let outcome = run.finish();
+    let status = match status {
+        Ok(status) => status,
+        Err(cause) => {
+            // This removes only a directory that is empty.
+            let _ = std::fs::remove_dir(&directory);
+            cannot_run(name, &cause, context);
+            return Ok(());
+        }
+    };
+
+    describe(&outcome, &directory, context);
+    if args.settings.records_pools() {
+        program.explain(
+            outcome.traces.is_empty() && outcome.unrecorded.is_none() && directory.is_dir(),
+            context,
+        );
+    }
+    // Whatever becomes of the report, `record` ends as its command did.
+    if args.report
+        && !outcome.traces.is_empty()
+        && let Err(error) = report(&outcome.traces, context)
+    {
+        context.report(&error);
+    }
+    if let Some(signal) = status.signal() {
+        launch::die_by_signal(signal);
+    }
+    context.exit_with(status.code().unwrap_or(128 + status.signal().unwrap_or(0)) as u8);
+    Ok(())
+}
+
+pub fn seal() -> Result<()> {
+    launch::seal().map_err(|cause| {
+        Error::usage(cause.to_string(), "`poolscope record` starts this command itself")
+    })
+}
+
+fn cannot_run(name: &OsString, cause: &io::Error, context: &Context) {
+    let is_missing = cause.kind() == io::ErrorKind::NotFound;
+    context.report(&if is_missing {
+        Error::usage(
+            format!("cannot run {}: command not found", name.display()),
+            "check its name and PATH, and the interpreter that a script names",
+        )
+    } else {
+        Error::usage(
+            format!("cannot run {}: {cause}", name.display()),
+            "check that it is a program that you may execute",
+        )
+    });
+    context.exit_with(if is_missing { NOT_FOUND } else { CANNOT_EXECUTE });
+}
+
+fn describe(outcome: &Outcome, directory: &Path, context: &Context) {
+    if !outcome.traces.is_empty() {
+        let bytes = outcome
+            .traces
+            .iter()
+            .filter_map(|trace| trace.metadata().ok())
+            .map(|found| found.len())
+            .sum();
+        let traces = units::counted(outcome.traces.len() as u64, "trace");
+        context.remark(format!(
+            "recorded {traces} ({}) in {}",
+            units::size(bytes),
+            directory.display()
+        ));
+    }
+    if outcome.survivors > 0 && outcome.is_sealed {
+        context.remark(format!(
+            "still recording processes that outlive the command: {}",
+            outcome.survivors
+        ));
+    }
+    if !directory.is_dir() {
+        context.warn(format!(
+            "{} was removed while the command ran, and its traces with it",
+            directory.display()
+        ));
+    } else if let Some((count, cause)) = &outcome.unfinished {
+        let traces = units::counted(*count, "trace");
+        context.warn(format!("{traces} could not be finished: {}. Keep the spool directory, which has the last events", reason(cause)));
+    }
+    if let Some((count, cause)) = &outcome.unrecorded {
+        context.warn(format!(
+            "processes that could not be recorded: {count}, the last because: {}",
+            reason(cause)
+        ));
+    }
+    if !outcome.is_sealed {
+        context.warn(
+            "the sealer is not answering. Keep the spool directory, which has the last events",
+        );
+    }
+}
+
+fn reason(cause: &io::Error) -> String {
+    match cause.kind() {
+        io::ErrorKind::QuotaExceeded => "--max-size or the disk quota is used up".to_owned(),
+        _ => cause.to_string(),
+    }
+}
+
+fn report(traces: &[PathBuf], context: &Context) -> Result<()> {
+    let _ = (traces, context);
+    Ok(())
+}

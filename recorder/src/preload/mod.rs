@@ -1,0 +1,55 @@
+//! The preload library: the functions that it puts in front of libc's.
+
+#![allow(unsafe_code)]
+
+mod bootstrap;
+mod endings;
+mod glibc;
+mod malloc;
+mod next;
+
+use poolscope_schema::Body;
+
+use crate::sys;
+use crate::sys::thread::Entered;
+use crate::writer::{Session, current};
+
+/// Hooks can run before this. It is here for what is unsafe to do inside one, and so that a program
+/// that never allocates still gets its trace.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = {
+    extern "C" fn construct() {
+        if let Some(thread) = Entered::new()
+            && next::allocator(&thread).is_some()
+        {
+            sys::unnoticed(|| {
+                endings::resolve();
+                current::set_handlers();
+            });
+            current::session(&thread);
+        }
+    }
+    construct
+};
+
+/// The name of the allocator behind malloc, and its reserved total if that can be known.
+pub fn describe_allocator() -> (&'static str, Option<u64>) {
+    match next::resolved() {
+        Some(allocator) if allocator.is_glibc => ("glibc", glibc::reserved_bytes()),
+        Some(allocator) => (allocator.library, None),
+        None => ("", None),
+    }
+}
+
+/// Says what the hooks cannot see of this process's allocator.
+pub fn remark_on_allocator(session: &Session) {
+    if let Some(allocator) = next::resolved().filter(|allocator| !allocator.is_glibc) {
+        let text = format!(
+            "malloc comes from {}: its reserved total is unknown, and calls to that library's own \
+             entry points (C++ new and delete, mallocx) are not recorded",
+            allocator.library
+        );
+        session.note(None, Body::Remark { text });
+    }
+}

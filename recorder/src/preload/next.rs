@@ -1,0 +1,111 @@
+//! The allocator that the program would have used: the next in the loader's search order.
+
+use std::cell::UnsafeCell;
+use std::ffi::{CStr, c_int, c_void};
+use std::mem::{MaybeUninit, transmute_copy};
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::glibc;
+use crate::sys;
+use crate::sys::thread::Entered;
+
+type Pointer = *mut c_void;
+
+pub struct Allocator {
+    pub malloc: unsafe extern "C" fn(usize) -> Pointer,
+    pub calloc: unsafe extern "C" fn(usize, usize) -> Pointer,
+    pub realloc: unsafe extern "C" fn(Pointer, usize) -> Pointer,
+    pub free: unsafe extern "C" fn(Pointer),
+    pub posix_memalign: unsafe extern "C" fn(*mut Pointer, usize, usize) -> c_int,
+    pub aligned_alloc: unsafe extern "C" fn(usize, usize) -> Pointer,
+    pub memalign: unsafe extern "C" fn(usize, usize) -> Pointer,
+    pub usable_size: unsafe extern "C" fn(Pointer) -> usize,
+    pub is_glibc: bool,
+    /// `usable_size` understands this allocator's blocks. If not, the heap cannot be recorded.
+    pub knows_sizes: bool,
+    /// The file that malloc is in, without its directory.
+    pub library: &'static str,
+}
+
+struct Cell(UnsafeCell<MaybeUninit<Allocator>>);
+
+// SAFETY: it is written once, before `STATE` says `READY`, and only read afterwards.
+unsafe impl Sync for Cell {}
+
+const UNRESOLVED: u8 = 0;
+const RESOLVING: u8 = 1;
+const READY: u8 = 2;
+
+static STATE: AtomicU8 = AtomicU8::new(UNRESOLVED);
+static ALLOCATOR: Cell = Cell(UnsafeCell::new(MaybeUninit::uninit()));
+
+#[inline(always)]
+pub fn resolved() -> Option<&'static Allocator> {
+    // SAFETY: Acquire pairs with the store in `resolve`, which follows the write.
+    (STATE.load(Acquire) == READY).then(|| unsafe { (*ALLOCATOR.0.get()).assume_init_ref() })
+}
+
+/// The allocator, looked up now if need be. `None` while that is under way.
+#[inline(always)]
+pub fn allocator(_: &Entered) -> Option<&'static Allocator> {
+    resolved().or_else(resolve)
+}
+
+#[cold]
+fn resolve() -> Option<&'static Allocator> {
+    STATE.compare_exchange(UNRESOLVED, RESOLVING, Relaxed, Relaxed).ok()?;
+    let found = sys::unnoticed(look_up)?;
+    if found.is_glibc {
+        glibc::begin();
+    }
+    // SAFETY: only the thread that set `RESOLVING` gets here, and nobody reads before `READY`.
+    unsafe { (*ALLOCATOR.0.get()).write(found) };
+    STATE.store(READY, Release);
+    resolved()
+}
+
+/// The next definition of a function.
+///
+/// # Safety
+/// `F` must be the function's pointer type.
+pub unsafe fn function<F>(name: &CStr) -> Option<F> {
+    // SAFETY: `name` is a C string, and the caller vouches for `F`.
+    unsafe {
+        let address = libc::dlsym(libc::RTLD_NEXT, name.as_ptr());
+        while address.is_null() && !libc::dlerror().is_null() {}
+        (!address.is_null()).then(|| transmute_copy(&address))
+    }
+}
+
+/// The path of the library with the next definition of a function.
+fn library_of(name: &CStr) -> Option<&'static CStr> {
+    // SAFETY: `dladdr` fills `info` when it succeeds. Libraries loaded at start-up stay, and so
+    // do their names.
+    unsafe {
+        let mut info = MaybeUninit::<libc::Dl_info>::uninit();
+        (libc::dladdr(function(name)?, info.as_mut_ptr()) != 0)
+            .then(|| CStr::from_ptr(info.assume_init().dli_fname))
+    }
+}
+
+fn look_up() -> Option<Allocator> {
+    let library = library_of(c"malloc");
+    let path = library.and_then(|path| path.to_str().ok()).unwrap_or_default();
+    // SAFETY: the fields have the types that the C standard and POSIX give these functions.
+    unsafe {
+        Some(Allocator {
+            malloc: function(c"malloc")?,
+            calloc: function(c"calloc")?,
+            realloc: function(c"realloc")?,
+            free: function(c"free")?,
+            posix_memalign: function(c"posix_memalign")?,
+            aligned_alloc: function(c"aligned_alloc")?,
+            memalign: function(c"memalign")?,
+            usable_size: function(c"malloc_usable_size")?,
+            is_glibc: library == library_of(c"gnu_get_libc_version"),
+            knows_sizes: library == library_of(c"malloc_usable_size"),
+            library: path.rsplit('/').next().unwrap_or(path),
+        })
+    }
+}

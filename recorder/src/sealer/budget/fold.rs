@@ -1,0 +1,119 @@
+//! Folds the events that a budget takes into checkpoints, so that what they left live is not lost.
+
+use std::collections::{BTreeMap, HashSet};
+use std::io;
+
+use poolscope_schema::live::LiveSet;
+use poolscope_schema::note::{Block, CheckpointReason};
+use poolscope_schema::{Batch, Body, Kind, Note, PoolId, StackId, Summary};
+
+use super::thin::encode;
+
+/// By pool, what is live where the events begin.
+pub type Held = BTreeMap<PoolId, LiveSet>;
+
+/// How many failed allocations of a pool get their state kept: the earliest ones.
+const FAILURES_KEPT: usize = 2;
+
+#[derive(Default)]
+pub struct Fold {
+    live: Held,
+    /// The states at peaks and failures, each just after its event.
+    moments: BTreeMap<(u64, PoolId, CheckpointReason), LiveSet>,
+    /// By pool, the event with the highest allocated total of the whole trace.
+    peaks: BTreeMap<PoolId, u64>,
+}
+
+impl Fold {
+    /// Goes on from the checkpoints among `notes`, which it takes. `held` is the budget checkpoint
+    /// in full, where that is still known.
+    pub fn new(notes: &mut Vec<Note>, held: Option<Held>, whole: Option<&Summary>) -> Fold {
+        let pools = whole.iter().flat_map(|whole| &whole.pools);
+        let mut fold = Fold {
+            peaks: pools.map(|pool| (pool.pool, pool.peak_allocated.seq)).collect(),
+            ..Default::default()
+        };
+        notes.retain(|note| {
+            let Body::Checkpoint(part) = &note.body else { return true };
+            match part.reason {
+                CheckpointReason::Budget | CheckpointReason::Opening => {
+                    fold.live.entry(part.pool).or_default().restore(part)
+                }
+                CheckpointReason::Peak
+                    if fold.peaks.get(&part.pool).map(|seq| seq + 1) != Some(note.seq) => {}
+                reason => {
+                    fold.moments.entry((note.seq, part.pool, reason)).or_default().restore(part)
+                }
+            }
+            false
+        });
+        fold.live = held.unwrap_or(fold.live);
+        fold
+    }
+
+    pub fn add(&mut self, batch: &Batch) {
+        for &(pool, _) in batch.opening() {
+            let (live, peak) = (self.live.entry(pool).or_default(), self.peaks.get(&pool).copied());
+            let mut failures = self
+                .moments
+                .keys()
+                .filter(|key| (key.1, key.2) == (pool, CheckpointReason::Failure))
+                .count();
+            for event in batch.events().filter(|event| event.shape.pool == pool) {
+                live.apply(&event);
+                if Some(event.seq) == peak {
+                    self.moments
+                        .insert((event.seq + 1, pool, CheckpointReason::Peak), live.clone());
+                }
+                if event.shape.kind == Kind::Failed && failures < FAILURES_KEPT {
+                    self.moments
+                        .insert((event.seq + 1, pool, CheckpointReason::Failure), live.clone());
+                    failures += 1;
+                }
+            }
+        }
+    }
+
+    /// The stacks that the checkpoints name.
+    pub fn stacks(&self) -> HashSet<StackId> {
+        let states = self.live.values().chain(self.moments.values());
+        let stacks = states.flat_map(|live| {
+            live.blocks().map(|b| b.stack).chain(live.sites().iter().map(|site| site.stack))
+        });
+        stacks.flatten().collect()
+    }
+
+    /// The checkpoints as records, with as much detail as fits in `room_bytes`, and what must be
+    /// remembered because it did not. The events that are kept begin at `seq`.
+    pub fn finish(self, seq: u64, room_bytes: u64) -> io::Result<(Vec<u8>, Option<Held>)> {
+        let current =
+            self.live.iter().map(|(&pool, live)| ((seq, pool, CheckpointReason::Budget), live));
+        // The events that follow depend on the first, so it has the first claim on the room.
+        let (mut records, is_whole) = fitted(current.collect(), room_bytes / 3 * 2)?;
+        let moments = self.moments.iter().map(|(&key, live)| (key, live));
+        records
+            .extend(fitted(moments.collect(), room_bytes.saturating_sub(records.len() as u64))?.0);
+        Ok((records, (!is_whole).then_some(self.live)))
+    }
+}
+
+/// Lists every block if that fits, or else those with a stack, or else none. True if all are listed.
+fn fitted(
+    states: Vec<((u64, PoolId, CheckpointReason), &LiveSet)>,
+    room_bytes: u64,
+) -> io::Result<(Vec<u8>, bool)> {
+    let levels: [fn(&Block) -> bool; 3] = [|_| true, |block| block.stack.is_some(), |_| false];
+    let (mut records, mut is_whole) = (Vec::new(), false);
+    for (level, is_listed) in levels.into_iter().enumerate() {
+        let parts = states.iter().flat_map(|&((seq, pool, reason), live)| {
+            live.checkpoint(pool, reason, is_listed)
+                .into_iter()
+                .map(move |part| Note::at(seq, Body::Checkpoint(Box::new(part))))
+        });
+        (records, is_whole) = (encode(parts)?, level == 0);
+        if records.len() as u64 <= room_bytes {
+            break;
+        }
+    }
+    Ok((records, is_whole))
+}

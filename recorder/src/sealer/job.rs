@@ -1,0 +1,274 @@
+//! Seals one spool into its trace.
+//!
+//! A commit is notes, a chunk and a progress record, appended together. Only when all of it is in
+//! the file do its slots go back to the writers, so a kill at any instant loses nothing.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use poolscope_schema::chunk::ChunkEncoder;
+use poolscope_schema::note::Ending;
+use poolscope_schema::record::{self, RecordKind};
+use poolscope_schema::spool::{self, Drain, Progress, Source, Stop, word};
+use poolscope_schema::{Body, Note, NoteEncoder};
+
+use super::budget::{Refusal, Store, TraceId};
+use super::records;
+use super::system::{Cgroup, System};
+use super::watch::Watch;
+use crate::ring::Ring;
+use crate::station::{Station, private_file};
+use crate::sys::{self, Mapping};
+use crate::writer::write_spare_note;
+
+/// A quiet process's events reach the trace file at least this often. Until then they are safe in
+/// the spool from anything but the loss of the machine.
+const COMMIT_INTERVAL: Duration = Duration::from_secs(10);
+/// The same, where the spool is on another file system and a reader may not be able to reach it.
+const COMMIT_INTERVAL_APART: Duration = Duration::from_millis(900);
+
+/// Working space that all jobs share.
+#[derive(Default)]
+pub struct Encoders {
+    chunks: ChunkEncoder,
+    notes: NoteEncoder,
+}
+
+pub struct Job {
+    spool: Mapping,
+    spool_path: PathBuf,
+    trace: TraceId,
+    drain: Drain,
+    /// A commit that the file has not taken all of yet.
+    unwritten: Vec<u8>,
+    /// Why it did not, for the gap that may follow.
+    refusal: Option<String>,
+    last_commit: Instant,
+    has_more: bool,
+    watch: Watch,
+    cgroup: Option<Cgroup>,
+    ending: Option<Ending>,
+    is_closing: bool,
+}
+
+/// True if `path` is a spool whose header is complete.
+pub fn is_ready(path: &Path) -> bool {
+    let mut magic = [0; 8];
+    File::open(path).and_then(|file| file.read_exact_at(&mut magic, 0)).is_ok()
+        && magic == spool::MAGIC.to_le_bytes()
+}
+
+fn ring(spool: &Mapping) -> io::Result<Ring<'_>> {
+    Ring::new(spool.words()).ok_or(io::ErrorKind::InvalidData.into())
+}
+
+impl Job {
+    /// Takes on a spool, where an earlier sealer left off if there was one.
+    pub fn adopt(spool_path: PathBuf, station: &Station, store: &mut Store) -> io::Result<Job> {
+        let file = private_file().open(&spool_path)?;
+        let spool_bytes = file.metadata()?.len();
+        let invalid = || io::Error::from(io::ErrorKind::InvalidData);
+        if !is_ready(&spool_path) {
+            return Err(invalid());
+        }
+        let spool = Mapping::shared(&file, spool_bytes)?;
+        spool.keep_from_children();
+        spool.touch_pages_singly();
+        let ring = ring(&spool)?;
+        let trace_path = station
+            .trace_directory
+            .join(spool_path.file_name().unwrap_or_default())
+            .with_extension("pscope");
+        let trace = private_file().open(&trace_path)?;
+        let process = records::process(&trace)
+            .filter(|process| process.trace_id == Source::word(&ring, word::TRACE_ID));
+        let process = process
+            .filter(|_| spool::is_valid_size(Source::word(&ring, word::SLOTS), spool_bytes))
+            .ok_or_else(invalid)?;
+
+        let (mut committed, mut progress, mut has_end) = (None, None, false);
+        for record in records::walk(&trace, trace.metadata()?.len()) {
+            has_end = record.kind() == RecordKind::END;
+            if committed.is_none() || has_end || record.kind() == RecordKind::PROGRESS {
+                committed = Some(record.bytes.end);
+            }
+            if record.kind() == RecordKind::PROGRESS {
+                progress = Some(record);
+            }
+        }
+        let progress = progress
+            .map(|record| Progress::decode(&record.payload(&trace)?).map_err(io::Error::other))
+            .transpose()?;
+        if let Some(committed) =
+            committed.filter(|&bytes| trace.metadata().is_ok_and(|found| found.len() > bytes))
+        {
+            trace.set_len(committed)?;
+        }
+        let (drain, watch) =
+            (Drain::new(&ring, progress), Watch::new(&ring, process.source != "sampler"));
+        ring.seal(drain.position());
+        Ok(Job {
+            trace: store.register(trace_path, &trace)?,
+            spool,
+            spool_path,
+            drain,
+            unwritten: Vec::new(),
+            refusal: None,
+            last_commit: Instant::now(),
+            has_more: false,
+            watch,
+            cgroup: None,
+            ending: has_end.then_some(Ending::Stopped),
+            is_closing: has_end,
+        })
+    }
+
+    pub fn spool_path(&self) -> &Path {
+        &self.spool_path
+    }
+
+    pub fn slots(&self) -> u64 {
+        ring(&self.spool).map_or(0, |ring| ring.capacity())
+    }
+
+    pub fn watch(&self) -> Watch {
+        self.watch
+    }
+
+    pub fn look(&mut self) {
+        self.watch.look(&self.spool_path);
+    }
+
+    pub fn seen_ending(&self, has_successor: bool) -> Option<Ending> {
+        self.watch.ending(&ring(&self.spool).ok()?, &self.spool_path, has_successor)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ending.is_some()
+    }
+
+    /// True if another round would find work without waiting.
+    pub fn has_more(&self) -> bool {
+        self.has_more
+    }
+
+    fn now_us(&self) -> u64 {
+        sys::monotonic_us().saturating_sub(self.watch.start_us)
+    }
+
+    pub fn note(&mut self, body: Body) {
+        let note = Note { seq: 0, time_us: Some(self.now_us()), thread: None, body };
+        if !self.has_ended() && !ring(&self.spool).is_ok_and(|ring| write_spare_note(&ring, &note))
+        {
+            self.spool.words()[word::LOST_NOTES].fetch_add(1, Relaxed);
+        }
+    }
+
+    pub fn sample(&mut self, system: &mut System) {
+        if !self.has_ended() && self.watch.is_visible() {
+            let cgroup = self.cgroup.get_or_insert_with(|| system.cgroup_of(self.watch.pid));
+            let sample = system.sample(self.watch.pid, cgroup);
+            self.note(Body::Sample(Box::new(sample)));
+        }
+    }
+
+    /// The process is gone: from now on the job works towards finishing the trace.
+    pub fn end(&mut self, ending: Ending, system: &mut System) {
+        let mut was_oom_killed = || system.has_new_oom_kill(self.cgroup.as_mut());
+        self.ending = Some(match ending {
+            Ending::Signalled { signal: signal @ libc::SIGKILL, .. } => {
+                Ending::Signalled { signal, out_of_memory: was_oom_killed() }
+            }
+            Ending::Vanished { .. } => Ending::Vanished { out_of_memory: was_oom_killed() },
+            other => other,
+        });
+    }
+
+    /// Makes at most one commit. True once the trace is finished and the spool removed; an error
+    /// if the trace can never be.
+    pub fn work(
+        &mut self,
+        store: &mut Store,
+        encoders: &mut Encoders,
+        is_apart: bool,
+    ) -> io::Result<bool> {
+        self.has_more = false;
+        if self.unwritten.is_empty() && !self.is_closing {
+            self.gather(encoders, if is_apart { COMMIT_INTERVAL_APART } else { COMMIT_INTERVAL })?;
+        }
+        let ring = ring(&self.spool)?;
+        if !self.unwritten.is_empty() {
+            match store.append(self.trace, &mut self.unwritten, self.ending.is_some()) {
+                Ok(()) => {
+                    self.last_commit = Instant::now();
+                    ring.seal(self.drain.position());
+                    sys::futex_wake(ring.word(word::SEALED));
+                    self.has_more = true;
+                }
+                Err(Refusal::MakingRoom) => {
+                    ring.word(word::HEARTBEAT).fetch_add(1, Relaxed);
+                    return Ok(false);
+                }
+                Err(Refusal::Failed(error))
+                    if self.has_ended() || error.kind() == io::ErrorKind::NotFound =>
+                {
+                    // Writers would otherwise wait out their timeout before they learn it.
+                    ring.word(word::DROPPING).store(spool::DropCause::Stalled as u64, Relaxed);
+                    return Err(error);
+                }
+                Err(Refusal::Failed(error)) => {
+                    self.refusal = Some(format!("the trace could not be written: {error}"));
+                    return Ok(false);
+                }
+            }
+        }
+        if self.is_closing {
+            let _ = fs::remove_file(&self.spool_path);
+        }
+        Ok(self.is_closing)
+    }
+
+    /// Reads the ring, and encodes a commit if one is due.
+    fn gather(&mut self, encoders: &mut Encoders, interval: Duration) -> io::Result<()> {
+        let (ring, now_us) = (ring(&self.spool)?, Some(self.now_us()));
+        let is_dropping = Source::word(&ring, word::DROPPING) != 0;
+        let stop = self.drain.read(&ring, self.ending.is_some());
+        let held_slots = self.drain.position().saturating_sub(Source::word(&ring, word::SEALED));
+        let is_crowded = held_slots >= ring.capacity() / 8 * 3;
+        // Writers that gave up start again only when there is room, and right behind their gap.
+        if stop == Stop::CaughtUp && (!is_crowded || self.ending.is_some()) {
+            self.drain.note_losses(&ring, now_us, self.refusal.as_deref());
+            if is_dropping {
+                ring.resume();
+            } else {
+                self.refusal = None;
+            }
+        }
+        if let Some(ending) = self.ending.filter(|_| stop == Stop::CaughtUp) {
+            self.drain.note(now_us, Body::Ending(ending));
+            self.is_closing = true;
+        }
+
+        let has_news = held_slots > 0 || !self.drain.notes().is_empty();
+        if stop == Stop::Full
+            || is_crowded
+            || self.is_closing
+            || (has_news && self.last_commit.elapsed() >= interval)
+        {
+            let out = &mut self.unwritten;
+            self.drain.notes().iter().try_for_each(|note| encoders.notes.push(note, out))?;
+            encoders.notes.flush(out)?;
+            encoders.chunks.append(self.drain.batch(), out)?;
+            self.drain.progress().append(out);
+            self.drain.clear();
+            if self.is_closing {
+                record::append(out, RecordKind::END, |_| ());
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,57 @@
+//! Each GPU's used and total memory, through NVIDIA's management library where it is installed.
+//! Only an outside sealer loads it: it never enters a recorded process.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_int, c_uint, c_void};
+
+use poolscope_schema::note::DeviceSample;
+
+type Handle = *mut c_void;
+
+pub struct Devices {
+    handles: Vec<(u32, Handle)>,
+    /// Fills in total, free and used bytes.
+    memory_info: unsafe extern "C" fn(Handle, *mut [u64; 3]) -> c_int,
+}
+
+impl Devices {
+    pub fn load() -> Option<Devices> {
+        // SAFETY: each function gets the type that NVML's header gives it, and writable results.
+        // The library is never closed.
+        unsafe {
+            let library = libc::dlopen(c"libnvidia-ml.so.1".as_ptr(), libc::RTLD_NOW).as_mut()?;
+            let mut find =
+                |name: &CStr| std::ptr::NonNull::new(libc::dlsym(library, name.as_ptr()));
+            let initialize: unsafe extern "C" fn() -> c_int =
+                std::mem::transmute(find(c"nvmlInit_v2")?);
+            let get_handle: unsafe extern "C" fn(c_uint, *mut Handle) -> c_int =
+                std::mem::transmute(find(c"nvmlDeviceGetHandleByIndex_v2")?);
+            let memory_info: unsafe extern "C" fn(Handle, *mut [u64; 3]) -> c_int =
+                std::mem::transmute(find(c"nvmlDeviceGetMemoryInfo")?);
+            if initialize() != 0 {
+                return None;
+            }
+            // A container may be denied some of the devices, so a failure is not the last.
+            let handle = |index| {
+                let mut handle = std::ptr::null_mut();
+                (get_handle(index, &mut handle) == 0).then_some((index, handle))
+            };
+            Some(Devices { handles: (0..64).filter_map(handle).collect(), memory_info })
+        }
+    }
+
+    pub fn sample(&self) -> Vec<DeviceSample> {
+        let sample = |&(index, handle): &(u32, Handle)| {
+            let mut memory = [0; 3];
+            // SAFETY: the handle came from the same library, and `memory` is writable.
+            let failed = unsafe { (self.memory_info)(handle, &mut memory) } != 0;
+            (!failed).then_some(DeviceSample {
+                index,
+                used_bytes: memory[2],
+                total_bytes: memory[0],
+            })
+        };
+        self.handles.iter().filter_map(sample).collect()
+    }
+}

@@ -1,0 +1,250 @@
+//! The executable and shared libraries that stacks run through.
+//!
+//! After `dlclose`, another library can take a module's addresses. Nothing announces that without
+//! taking the loader's lock, so a module that can be unloaded is checked whenever a stack enters it.
+
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::Relaxed;
+
+use libc::{Elf64_Ehdr, Elf64_Phdr};
+use poolscope_schema::note;
+
+use crate::sys::{self, Published};
+
+pub const MAX_MODULES: usize = 4096;
+/// The ELF header, the program headers and the build id are looked for in this much of a module.
+const FIRST_PAGE_BYTES: usize = 4096;
+
+/// What the loader says of the module at an address.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Placement {
+    pub start: usize,
+    pub end: usize,
+    /// The address of `.eh_frame_hdr`, or 0.
+    pub frame_index: usize,
+}
+
+struct Loaded {
+    placement: Placement,
+    bias: usize,
+    name: *const c_char,
+}
+
+pub struct Module {
+    pub note: note::Module,
+    pub placement: Placement,
+    /// What the loader added to the file's addresses.
+    pub bias: usize,
+    /// Where the build id is, from the start; otherwise the module is known by its name.
+    build_id_offset: Option<usize>,
+    name: Vec<u8>,
+    /// The executable, or the module that this code is in.
+    is_permanent: bool,
+    /// The preload library, whose frames are left out.
+    pub is_recorder: bool,
+}
+
+static MODULES: [Published<Module>; MAX_MODULES] = [const { Published::empty() }; MAX_MODULES];
+/// `_dl_find_object`, which glibc has from 2.35. Unlike `dl_iterate_phdr`, it takes no lock.
+static FIND_OBJECT: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
+
+/// Call this before the first stack. Later calls, as in a forked child, stay out of the loader.
+pub fn prepare() {
+    static PREPARED: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
+    if !PREPARED.swap(true, Relaxed) {
+        FIND_OBJECT.store(sys::find_symbol(c"_dl_find_object"), Relaxed);
+    }
+}
+
+#[inline]
+pub fn by_id(id: usize) -> Option<&'static Module> {
+    MODULES.get(id)?.get()
+}
+
+/// The module at `address`, which must be in a function that is running.
+pub fn at(address: usize) -> Option<&'static Module> {
+    let loaded = find(address)?;
+    let add =
+        |id: usize| MODULES[id].get_or_publish(|| sys::unnoticed(|| Module::new(id, &loaded)));
+    (0..MAX_MODULES).map(add).find(|module| module.is(&loaded))
+}
+
+impl Module {
+    fn new(id: usize, loaded: &Loaded) -> Module {
+        let (name, page) = (loaded.name(), loaded.first_page());
+        let build_id = build_id(page);
+        let named = || {
+            std::path::PathBuf::from(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(
+                name,
+            ))
+        };
+        let path =
+            if name.is_empty() { std::env::current_exe() } else { std::path::absolute(named()) };
+        let is_own =
+            (loaded.placement.start..loaded.placement.end).contains(&(prepare as fn() as usize));
+        Module {
+            note: note::Module {
+                id: id as u32,
+                path: path.unwrap_or_default().to_string_lossy().into_owned(),
+                build_id: build_id.clone().map(|range| page[range].to_vec()).unwrap_or_default(),
+            },
+            placement: loaded.placement,
+            bias: loaded.bias,
+            build_id_offset: build_id.map(|range| range.start),
+            name: name.to_vec(),
+            is_permanent: name.is_empty() || is_own || name.ends_with(b"/libc.so.6"),
+            is_recorder: is_own && cfg!(feature = "preload"),
+        }
+    }
+
+    fn is(&self, loaded: &Loaded) -> bool {
+        self.placement == loaded.placement
+            && match self.build_id_offset {
+                Some(offset) => loaded.first_page()[offset..].starts_with(&self.note.build_id),
+                None => loaded.name() == self.name,
+            }
+    }
+
+    /// True if this is still the module at `address`, which must be in a function that is running.
+    #[inline]
+    pub fn is_at(&self, address: usize) -> bool {
+        self.is_permanent || find(address).is_some_and(|loaded| self.is(&loaded))
+    }
+}
+
+impl Loaded {
+    fn name(&self) -> &[u8] {
+        // SAFETY: the loader keeps the name while the module is loaded, and one of its functions is
+        // running on this thread.
+        if self.name.is_null() { &[] } else { unsafe { CStr::from_ptr(self.name) }.to_bytes() }
+    }
+
+    fn first_page(&self) -> &[u8] {
+        // SAFETY: as in `name`. A module's lowest page is mapped and readable.
+        unsafe {
+            std::slice::from_raw_parts(
+                (self.placement.start & !(FIRST_PAGE_BYTES - 1)) as *const u8,
+                FIRST_PAGE_BYTES,
+            )
+        }
+    }
+}
+
+fn find(address: usize) -> Option<Loaded> {
+    #[repr(C)]
+    struct Found {
+        flags: u64,
+        start: usize,
+        end: usize,
+        /// A `link_map`, which starts with the bias and the name.
+        map: *const [usize; 2],
+        frame_index: usize,
+        reserved: [u64; 8],
+    }
+    let function = FIND_OBJECT.load(Relaxed);
+    if function.is_null() {
+        return find_by_iterating(address);
+    }
+    let mut found = std::mem::MaybeUninit::<Found>::zeroed();
+    // SAFETY: this is the function's type and its result's layout on 64-bit glibc. It fills the
+    // result when it returns 0.
+    unsafe {
+        let function: unsafe extern "C" fn(usize, *mut Found) -> c_int =
+            std::mem::transmute(function);
+        (function(address, found.as_mut_ptr()) == 0).then(|| {
+            let Found { start, end, map, frame_index, .. } = *found.assume_init_ref();
+            Loaded {
+                placement: Placement { start, end, frame_index },
+                bias: (*map)[0],
+                name: (*map)[1] as *const c_char,
+            }
+        })
+    }
+}
+
+fn find_by_iterating(address: usize) -> Option<Loaded> {
+    unsafe extern "C" fn visit(
+        info: *mut libc::dl_phdr_info,
+        _: usize,
+        search: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader passes a valid description, and `search` is the pair made below.
+        let (info, (address, found), headers) = unsafe {
+            let info = &*info;
+            (
+                info,
+                &mut *search.cast::<(usize, Option<Loaded>)>(),
+                std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()),
+            )
+        };
+        let bias = info.dlpi_addr as usize;
+        let of_kind = |kind| headers.iter().filter(move |header| header.p_type == kind);
+        let place = |header: &Elf64_Phdr| bias.wrapping_add(header.p_vaddr as usize);
+        let placement = Placement {
+            start: of_kind(libc::PT_LOAD).map(place).min().unwrap_or(0),
+            end: of_kind(libc::PT_LOAD)
+                .map(|header| place(header) + header.p_memsz as usize)
+                .max()
+                .unwrap_or(0),
+            frame_index: of_kind(libc::PT_GNU_EH_FRAME).map(place).next().unwrap_or(0),
+        };
+        *found = (placement.start..placement.end).contains(address).then_some(Loaded {
+            placement,
+            bias,
+            name: info.dlpi_name,
+        });
+        found.is_some().into()
+    }
+    let mut search = (address, None::<Loaded>);
+    // SAFETY: `visit` gets the type that it expects.
+    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
+    search.1
+}
+
+/// Where the GNU build id is in a module's first page, which mirrors the start of its file.
+fn build_id(page: &[u8]) -> Option<std::ops::Range<usize>> {
+    use std::mem::offset_of;
+    const NT_GNU_BUILD_ID: usize = 3;
+    let number = |at: usize, bytes: usize| {
+        let bytes = page.get(at..at.checked_add(bytes)?)?;
+        Some(bytes.iter().rfold(0usize, |value, &byte| value << 8 | usize::from(byte)))
+    };
+    let table = number(offset_of!(Elf64_Ehdr, e_phoff), 8)
+        .filter(|&at| page.starts_with(b"\x7fELF") && at < page.len())?;
+    let headers = (0..number(offset_of!(Elf64_Ehdr, e_phnum), 2)?)
+        .map(|index| table + index * size_of::<Elf64_Phdr>());
+    headers.filter(|&header| number(header, 4) == Some(libc::PT_NOTE as usize)).find_map(|header| {
+        let mut at = number(header + offset_of!(Elf64_Phdr, p_offset), 8)?;
+        let end = at.checked_add(number(header + offset_of!(Elf64_Phdr, p_filesz), 8)?)?;
+        while at < end {
+            let (name_bytes, bytes) = (number(at, 4)?, number(at + 4, 4)?);
+            let start = at + 12 + name_bytes.next_multiple_of(4);
+            if number(at + 8, 4)? == NT_GNU_BUILD_ID && page.get(at + 12..start)? == b"GNU\0" {
+                return page.get(start..start + bytes).map(|_| start..start + bytes);
+            }
+            at = start + bytes.next_multiple_of(4);
+        }
+        None
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn both_ways_of_asking_the_loader_agree() {
+        prepare();
+        for address in [prepare as fn() as usize, sys::find_symbol(c"qsort").addr()] {
+            let (fast, slow) = (find(address).unwrap(), find_by_iterating(address).unwrap());
+            assert_eq!(
+                (fast.bias, fast.name(), fast.placement.frame_index),
+                (slow.bias, slow.name(), slow.placement.frame_index)
+            );
+            assert!(build_id(slow.first_page()).is_some_and(|id| id.len() >= 8));
+        }
+    }
+}

@@ -1,0 +1,260 @@
+//! Walks the calling thread's stack. It needs no frame pointers, and takes no lock.
+
+#![allow(unsafe_code)]
+
+use std::mem::MaybeUninit;
+
+use super::modules::{self, Module};
+use crate::sys;
+use crate::sys::thread::Entered;
+
+const MAX_FRAMES: usize = 128;
+const ADDRESS_BITS: u32 = 48;
+
+pub struct Frames {
+    /// Innermost first: an address inside a call instruction, with its module's id above it.
+    places: [MaybeUninit<u64>; MAX_FRAMES],
+    count: usize,
+    pub truncated: bool,
+}
+
+impl Frames {
+    #[inline(always)]
+    pub fn new() -> Frames {
+        Frames { places: [MaybeUninit::uninit(); MAX_FRAMES], count: 0, truncated: true }
+    }
+
+    #[inline(always)]
+    fn places(&self) -> &[u64] {
+        // SAFETY: `push` has written the first `count`.
+        unsafe { std::slice::from_raw_parts(self.places.as_ptr().cast(), self.count) }
+    }
+
+    /// False once there is no more room.
+    #[inline(always)]
+    fn push(&mut self, module: usize, address: usize) -> bool {
+        let Some(place) = self.places.get_mut(self.count).filter(|_| address >> ADDRESS_BITS == 0)
+        else {
+            return false;
+        };
+        place.write(address as u64 | (module as u64) << ADDRESS_BITS);
+        self.count += 1;
+        true
+    }
+
+    #[inline(always)]
+    pub fn hash(&self) -> u64 {
+        self.places().iter().fold(u64::from(self.truncated), |hash, place| sys::mix(hash ^ place))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (&'static Module, usize)> {
+        let split = |&place: &u64| {
+            Some((
+                modules::by_id((place >> ADDRESS_BITS) as usize)?,
+                (place & ((1 << ADDRESS_BITS) - 1)) as usize,
+            ))
+        };
+        self.places().iter().filter_map(split)
+    }
+
+    /// Follows cached rules, at a few nanoseconds a frame.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub fn capture(&mut self, thread: &Entered) {
+        let (address, stack_pointer, frame_pointer): (usize, usize, usize);
+        // SAFETY: this only copies registers.
+        unsafe {
+            std::arch::asm!(
+                "lea rax, [rip]", "mov rcx, rsp", "mov rdx, rbp",
+                out("rax") address, out("rcx") stack_pointer, out("rdx") frame_pointer,
+                options(nomem, preserves_flags),
+            );
+        }
+        self.truncated = self
+            .walk(Stack::new(thread, stack_pointer), address - 1, stack_pointer, frame_pointer)
+            .is_none();
+    }
+
+    /// `None` if it stopped before the outermost frame.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn walk(
+        &mut self,
+        mut stack: Stack,
+        mut address: usize,
+        mut stack_pointer: usize,
+        mut frame_pointer: usize,
+    ) -> Option<()> {
+        use super::cfi::{self, Base};
+        let (mut checked, mut is_recorder) = (usize::MAX, false);
+        loop {
+            let mut rule = cfi::cached(address).or_else(|| cfi::look_up(address))?;
+            if rule.module() != checked {
+                if !modules::by_id(rule.module()).is_some_and(|module| module.is_at(address)) {
+                    rule = cfi::look_up(address)?;
+                }
+                (checked, is_recorder) =
+                    (rule.module(), modules::by_id(rule.module())?.is_recorder);
+            }
+            if !is_recorder && !self.push(checked, address) {
+                return None;
+            }
+            let canonical = match rule.base() {
+                Base::StackPointer => stack_pointer.wrapping_add_signed(rule.offset()),
+                Base::FramePointer => frame_pointer.wrapping_add_signed(rule.offset()),
+                Base::End => return Some(()),
+                Base::Unknown => return None,
+            };
+            if canonical <= stack_pointer {
+                return None;
+            }
+            if rule.saved_frame_pointer() != 0 {
+                frame_pointer =
+                    stack.read(canonical.wrapping_add_signed(rule.saved_frame_pointer()))?;
+            }
+            stack_pointer = canonical;
+            // A return address is past its call, and may belong to the next line or function.
+            match stack.read(canonical.wrapping_sub(8))? {
+                0 | 1 => return Some(()),
+                after_call => address = after_call - 1,
+            }
+        }
+    }
+
+    /// Elsewhere the C++ runtime's unwinder does the work, at about a microsecond a frame.
+    #[cfg(not(target_arch = "x86_64"))]
+    pub fn capture(&mut self, _: &Entered) {
+        self.capture_with_runtime();
+    }
+
+    #[cfg(any(test, not(target_arch = "x86_64")))]
+    #[inline(always)]
+    fn capture_with_runtime(&mut self) {
+        use std::ffi::{c_int, c_void};
+        unsafe extern "C" {
+            fn _Unwind_Backtrace(
+                visit: unsafe extern "C" fn(*mut c_void, *mut c_void) -> c_int,
+                frames: *mut c_void,
+            ) -> c_int;
+            fn _Unwind_GetIP(context: *mut c_void) -> usize;
+        }
+        unsafe extern "C" fn visit(context: *mut c_void, frames: *mut c_void) -> c_int {
+            // SAFETY: the unwinder passes its own context, and the pointer given to it below.
+            let (after_call, frames) =
+                unsafe { (_Unwind_GetIP(context), &mut *frames.cast::<Frames>()) };
+            let address = after_call.wrapping_sub(1);
+            let kept = |module: &Module| {
+                module.is_recorder || frames.push(module.note.id as usize, address)
+            };
+            let goes_on = after_call == 0 || modules::at(address).is_some_and(kept);
+            frames.truncated = !goes_on;
+            frames.truncated.into()
+        }
+        // SAFETY: `visit` gets the type that it expects.
+        sys::unnoticed(|| unsafe { _Unwind_Backtrace(visit, std::ptr::from_mut(self).cast()) });
+    }
+}
+
+/// Reads the stack without ever faulting, even where unwind tables are wrong.
+///
+/// Asking libc for the stack's bounds takes a lock that it holds while allocating, and is wrong for
+/// coroutines. So the kernel is asked about each page once, and the thread remembers the answer.
+#[cfg(target_arch = "x86_64")]
+struct Stack<'a> {
+    thread: &'a Entered,
+    start: usize,
+    end: usize,
+}
+
+#[cfg(target_arch = "x86_64")]
+impl<'a> Stack<'a> {
+    const PAGE: usize = 4096;
+    /// No frame is taken to be larger than this.
+    const MAX_STEP: usize = 16 << 20;
+
+    #[inline(always)]
+    fn new(thread: &'a Entered, stack_pointer: usize) -> Stack<'a> {
+        let [start, end] = &thread.readable;
+        if !(start.get()..end.get()).contains(&stack_pointer) {
+            // This is deeper than before, or another stack. Either way only this page is known.
+            start.set(stack_pointer & !(Self::PAGE - 1));
+            end.set(start.get() + Self::PAGE);
+        }
+        Stack { thread, start: stack_pointer, end: end.get() }
+    }
+
+    #[inline(always)]
+    fn read(&mut self, address: usize) -> Option<usize> {
+        let is_readable = address >= self.start
+            && address.is_multiple_of(8)
+            && (address < self.end || self.extend(address));
+        // SAFETY: the word is aligned, and in pages of this stack that the kernel could read.
+        is_readable.then(|| unsafe { (address as *const usize).read_volatile() })
+    }
+
+    #[cold]
+    fn extend(&mut self, address: usize) -> bool {
+        // With a `how` that means nothing, this call reads the set and then refuses, changing nothing.
+        let is_mapped = |page: usize| {
+            // SAFETY: the kernel checks the pointer.
+            unsafe { libc::syscall(libc::SYS_rt_sigprocmask, -1, page, 0, 8) };
+            std::io::Error::last_os_error().raw_os_error() == Some(libc::EINVAL)
+        };
+        while (self.end..self.end + Self::MAX_STEP).contains(&address)
+            && sys::unnoticed(|| is_mapped(self.end))
+        {
+            self.end += Self::PAGE;
+        }
+        self.thread.readable[1].set(self.end);
+        address < self.end
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[inline(never)]
+    fn descend(depth: usize, check: &dyn Fn()) {
+        // Some frames are realigned, which makes them use the frame pointer.
+        #[repr(align(64))]
+        struct Aligned([u8; 5000]);
+        #[inline(never)]
+        fn aligned(depth: usize, check: &dyn Fn()) {
+            let local = std::hint::black_box(Aligned([0; 5000]));
+            descend(depth, check);
+            std::hint::black_box(&local.0);
+        }
+        match depth {
+            0 => check(),
+            _ if depth.is_multiple_of(3) => aligned(depth - 1, check),
+            _ => descend(depth - 1, check),
+        }
+        std::hint::black_box(depth);
+    }
+
+    #[test]
+    fn cached_rules_find_the_frames_that_the_runtime_finds() {
+        modules::prepare();
+        for depth in [0, 1, 7, 30, 7] {
+            descend(depth, &|| {
+                let (mut fast, mut slow) = (Frames::new(), Frames::new());
+                fast.capture(&Entered::new().unwrap());
+                slow.capture_with_runtime();
+                // Each starts inside itself; from this closure's caller on they must agree.
+                assert!(!fast.truncated && fast.count > depth + 2);
+                assert!(slow.places().ends_with(&fast.places()[1..]));
+            });
+        }
+    }
+
+    #[test]
+    fn a_stack_past_the_limit_is_marked_as_truncated() {
+        modules::prepare();
+        descend(MAX_FRAMES, &|| {
+            let mut frames = Frames::new();
+            frames.capture(&Entered::new().unwrap());
+            assert_eq!((frames.count, frames.truncated), (MAX_FRAMES, true));
+        });
+    }
+}

@@ -1,0 +1,136 @@
+//! Heap events, for the malloc hooks and the global allocator wrapper alike.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use poolscope_schema::note::Basis;
+use poolscope_schema::spool::RawEvent;
+use poolscope_schema::{Flags, Kind, PoolId, Shape, Totals};
+
+use super::session::HeldFree;
+use super::{Session, current, pools};
+use crate::sys::thread::Entered;
+
+#[repr(align(128))]
+struct Share(AtomicU64);
+
+/// The heap's allocated total, in parts so that threads rarely share one. The sealer keeps the
+/// total that the trace shows; this one is for a forked child, which inherits it with the blocks.
+static ALLOCATED_BYTES: [Share; 32] = [const { Share(AtomicU64::new(0)) }; 32];
+/// Set by the first use of the global allocator wrapper.
+pub static IS_WRAPPED: AtomicBool = AtomicBool::new(false);
+
+/// A block, as its allocator knows it.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Block {
+    pub address: u64,
+    pub bytes: u64,
+}
+
+/// Declares the heap in a new session, before any thread can move its totals.
+pub fn begin(session: &Session) {
+    if session.records_events && (cfg!(feature = "preload") || IS_WRAPPED.load(Relaxed)) {
+        session.declare(pools::HEAP);
+        #[cfg(feature = "preload")]
+        crate::preload::remark_on_allocator(session);
+    }
+}
+
+/// The allocator behind the heap, and its totals now.
+pub fn opening(basis: Basis) -> (&'static str, Totals) {
+    #[cfg(feature = "preload")]
+    let (allocator, reserved_bytes) = crate::preload::describe_allocator();
+    #[cfg(not(feature = "preload"))]
+    let (allocator, reserved_bytes) = ("", None);
+    let allocated_bytes =
+        ALLOCATED_BYTES.iter().fold(0u64, |sum, share| sum.wrapping_add(share.0.load(Relaxed)));
+    let totals = Totals {
+        allocated_bytes: (allocated_bytes as i64).max(0) as u64,
+        pending_bytes: 0,
+        reserved_bytes,
+    };
+    (allocator, if basis == Basis::Summed { totals } else { Totals::default() })
+}
+
+/// One heap, while it is being recorded by a thread that is inside the recorder.
+pub struct Heap<'a> {
+    pub session: &'static Session,
+    thread: &'a Entered,
+    pool: PoolId,
+}
+
+impl<'a> Heap<'a> {
+    #[inline(always)]
+    pub fn new(thread: &'a Entered, pool: PoolId) -> Option<Heap<'a>> {
+        let session = current::session(thread).filter(|session| session.records_events)?;
+        if pool != pools::HEAP {
+            session.declare(pool);
+        }
+        Some(Heap { session, thread, pool })
+    }
+
+    #[inline(always)]
+    fn count(&self, shape: &Shape) {
+        if self.pool == pools::HEAP {
+            let share = self.session.thread_id(self.thread) as usize % ALLOCATED_BYTES.len();
+            ALLOCATED_BYTES[share].0.fetch_add(shape.allocated_change(), Relaxed);
+        }
+    }
+
+    /// Call this after the block has been obtained.
+    #[inline(always)]
+    pub fn allocated(&self, block: Block, size_bytes: u64, flags: Flags) {
+        let shape =
+            Shape { flags, size_bytes, ..Shape::new(self.pool, Kind::Allocate, block.bytes) };
+        self.count(&shape);
+        self.session.heap_event(self.thread, shape, block.address);
+    }
+
+    /// Call this before the block is released.
+    #[inline(always)]
+    pub fn freeing(&self, block: Block) {
+        let shape = Shape::new(self.pool, Kind::Free, block.bytes);
+        self.count(&shape);
+        self.session.heap_event(self.thread, shape, block.address);
+    }
+
+    #[cold]
+    pub fn failed(&self, size_bytes: u64) {
+        let shape = Shape::new(self.pool, Kind::Failed, size_bytes);
+        self.session.event(self.thread, RawEvent { shape, ..Default::default() });
+    }
+
+    /// Call this before a `realloc`, and [`Moving::finish`] after it.
+    #[inline]
+    pub fn moving(&self, block: Block) -> Moving {
+        let shape =
+            Shape { flags: Flags::REALLOC, ..Shape::new(self.pool, Kind::Free, block.bytes) };
+        Moving {
+            session: self.session,
+            held: self.session.hold_free(self.thread, shape, block.address),
+            shape,
+        }
+    }
+}
+
+/// A `realloc` in progress.
+#[must_use]
+pub struct Moving {
+    session: &'static Session,
+    held: HeldFree,
+    shape: Shape,
+}
+
+impl Moving {
+    /// Records the old block's free, unless the call failed and left it live.
+    #[inline]
+    pub fn finish(self, thread: &Entered, succeeded: bool) -> Heap<'_> {
+        let heap = Heap { session: self.session, thread, pool: self.shape.pool };
+        self.session.settle_free(self.held, succeeded);
+        if succeeded {
+            heap.count(&self.shape);
+        }
+        heap
+    }
+}

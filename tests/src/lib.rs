@@ -82,3 +82,39 @@ pub fn public_data() -> Option<PathBuf> {
     }
     folder
 }
+
+/// Builds a C or C++ file of `tests/programs` (or a path from the repository's root), optimized and
+/// without frame pointers, as released programs are.
+pub fn compile(source: &str) -> PathBuf {
+    compile_with(source, "", &[])
+}
+
+/// Like [`compile`], with more arguments. `variant` keeps this build apart from others of `source`.
+pub fn compile_with(source: &str, variant: &str, arguments: &[&str]) -> PathBuf {
+    let path = if source.contains('/') {
+        repository().join(source)
+    } else {
+        repository().join("tests/programs").join(source)
+    };
+    let directory = binary("poolscope").with_file_name("programs");
+    std::fs::create_dir_all(&directory).unwrap();
+    let program = directory.join(format!("{}{variant}", path.file_stem().unwrap().display()));
+    // Tests run at once, and one may be running the program that another builds.
+    let draft = tempfile::tempdir_in(&directory).unwrap();
+    let mut compiler = Command::new(if source.ends_with(".c") { "cc" } else { "c++" });
+    compiler.args([
+        "-O2",
+        "-g",
+        "-Wall",
+        "-Wextra",
+        "-Werror",
+        "-fomit-frame-pointer",
+        "-fno-builtin",
+        "-pthread",
+        "-D_GNU_SOURCE",
+    ]);
+    compiler.arg("-I").arg(repository().join("recorder/include")).arg(&path).args(arguments);
+    Outcome::of(compiler.arg("-ldl").arg("-o").arg(draft.path().join("program"))).exits(0);
+    std::fs::rename(draft.path().join("program"), &program).unwrap();
+    program
+}

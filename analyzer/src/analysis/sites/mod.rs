@@ -68,7 +68,8 @@ impl Site {
         // What a Python line calls first is mostly a dispatcher, so look further in.
         let python = inner.iter().rev().max_by_key(|frame| rank(frame));
         let python = python.filter(|frame| rank(frame) >= Rank::PythonRuntime);
-        python.or_else(|| inner.iter().rfind(|frame| rank::is_operator(frame)))
+        let operator = inner.iter().rfind(|frame| rank::is_operator(frame));
+        python.or(operator.filter(|frame| rank(frame) > Rank::Plumbing))
     }
 
     /// The frames that lead to the site, innermost first, without those of frameworks between.

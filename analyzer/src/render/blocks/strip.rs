@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use crate::analysis::state::BlockState;
-use crate::render::canvas::{Anchor, Canvas, Color, Rect, TextStyle};
+use crate::render::canvas::{Anchor, Canvas, Color, Raster, Rect, TextStyle};
 use crate::units::size;
 
 pub(super) const USED: Color = Color::hex(0x3f7fb5);
@@ -16,6 +16,8 @@ pub(super) const NOT_LIVE: Color = Color::hex(0xe4e4e4);
 /// Blocks at least this many pixels wide are set off from their neighbours.
 const DIVIDED_FROM: f64 = 4.0;
 const SHADES: f64 = 8.0;
+/// A strip with more changes of shade becomes a raster, which keeps an SVG small.
+const MOST_RECTS: usize = 128;
 const LABEL: TextStyle = TextStyle::new(15.0).anchor(Anchor::Middle);
 
 /// A range of a bar's bytes, and where it is drawn.
@@ -70,14 +72,26 @@ impl Strip {
         }
 
         let shades: Vec<Color> = columns.iter().map(|&column| shade(column, free)).collect();
+        self.fill(canvas, &shades);
+        for (bytes, state) in wide {
+            self.set_off(canvas, &bytes, state);
+        }
+    }
+
+    /// Paints each column of pixels.
+    fn fill(&self, canvas: &mut Canvas, shades: &[Color]) {
+        let runs = || shades.chunk_by(|a, b| a == b);
+        if runs().count() > MOST_RECTS {
+            let row: Vec<[u8; 4]> = shades.iter().map(|shade| shade.rgba()).collect();
+            let Rect { left, top, .. } = self.area;
+            let (width, pixels) = (row.len() as u32, row.repeat(self.area.height() as usize));
+            return canvas.raster(Raster { left: left as u32, top: top as u32, width, pixels });
+        }
         let mut left = self.area.left;
-        for run in shades.chunk_by(|a, b| a == b) {
+        for run in runs() {
             let right = left + run.len() as f64;
             canvas.rect(Rect { left, right, ..self.area }, run[0]);
             left = right;
-        }
-        for (bytes, state) in wide {
-            self.set_off(canvas, &bytes, state);
         }
     }
 

@@ -87,20 +87,25 @@ fn cell(value: Option<u64>, show: fn(u64) -> String) -> String {
 }
 
 fn parts(report: &Blocks) -> Table {
+    // Without segments there are no totals for these columns to follow.
+    let (used_blocks, used_bytes) = match report.free_bytes {
+        Some(_) => (">used", ">used"),
+        None => (">Used blocks", ">Used bytes"),
+    };
     #[rustfmt::skip]
     let mut table = Table::new([
-        "Per pool", ">Segments", ">Blocks", ">used", ">pending", ">free",
-        ">Bytes", ">used", ">pending", ">free", ">Largest used", ">Largest free",
+        "Per pool", ">Segments", ">Blocks", used_blocks, ">pending", ">free",
+        ">Bytes", used_bytes, ">pending", ">free", ">Largest used", ">Largest free",
     ]);
     for part in &report.parts {
         table.row([
             part.name.name.clone(),
             cell(part.segments, count),
-            count(part.total_blocks.unwrap_or(part.used_blocks + part.pending_blocks)),
+            cell(part.total_blocks, count),
             count(part.used_blocks),
             pending(report, count(part.pending_blocks)),
             cell(part.free_blocks, count),
-            size(part.total_bytes.unwrap_or(part.used_bytes.saturating_add(part.pending_bytes))),
+            cell(part.total_bytes, size),
             size(part.used_bytes),
             pending(report, size(part.pending_bytes)),
             cell(part.free_bytes, size),

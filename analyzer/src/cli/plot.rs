@@ -1,11 +1,234 @@
 //! `poolscope plot`.
 
-use super::context::Context;
-use crate::{Error, Result};
+use std::path::{Path, PathBuf};
 
-#[derive(Debug, clap::Args)]
-pub struct Args {}
+use poolscope_schema::Columns;
+use poolscope_schema::note::Pool;
+use rayon::prelude::*;
 
-pub fn run(_args: &Args, _context: &Context) -> Result<()> {
-    Err(Error::usage("this build has no `plot` command", "see `poolscope --help`"))
+use super::context::{Choice, Context};
+use crate::analysis::chart::{Chart, Contender, Gauge, LineChart, Options, Overlay, XAxis};
+use crate::analysis::outcome::{self, Outcome};
+use crate::render::canvas::{Canvas, ImageFormat};
+use crate::render::chart::{Heading, line_chart, overlay_chart, paired_chart};
+use crate::render::text;
+use crate::scan::{Filter, FilterArgs, Progress};
+use crate::trace::Trace;
+use crate::{Error, Result, input, units};
+
+/// An overlay keeps about this many columns of all its traces together.
+const OVERLAY_COLUMNS: usize = 200_000;
+
+#[derive(Debug, Default, clap::Args)]
+#[command(after_help = "\
+Examples:
+  poolscope plot snapshot.pickle                      writes snapshot.png
+  poolscope plot run/ --log --x time -o chart.svg
+  poolscope plot run/ --step 10..12 --size 1MiB..     large requests of three steps
+  poolscope plot run/ --samples                       with RSS, or the GPU's own figure
+  poolscope plot run/ --ranks                         every rank's allocated total")]
+pub struct Args {
+    /// A trace, a run directory, or a file that poolscope imports; several are overlaid
+    #[arg(required = true, value_name = "INPUT")]
+    inputs: Vec<PathBuf>,
+    /// The picture to write, .png or .svg [default: the input's name with .png, here]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// The x axis [default: seq; time with samples]
+    #[arg(long = "x", short = 'x', alias = "x-axis", value_name = "AXIS", ignore_case = true)]
+    axis: Option<XAxis>,
+    /// Put request sizes on a logarithmic scale
+    #[arg(long, alias = "log-scale")]
+    log: bool,
+    /// Overlay system samples: RSS, or a GPU pool's device; or those named, as --samples=rss,cgroup
+    #[arg(long, value_name = "WHICH", num_args = 0.., require_equals = true, value_delimiter = ',')]
+    samples: Option<Vec<Gauge>>,
+    /// Overlay the allocated totals of a run's ranks, or of its processes
+    #[arg(long, alias = "overlay", conflicts_with = "samples")]
+    ranks: bool,
+    /// Decode every event, even where summaries would do
+    #[arg(long)]
+    exact: bool,
+    /// The title, in place of the pool and the command
+    #[arg(long, value_name = "TEXT")]
+    title: Option<String>,
+    #[command(flatten)]
+    choice: Choice,
+    #[command(flatten)]
+    filters: FilterArgs,
+}
+
+pub fn run(args: &Args, context: &Context) -> Result<()> {
+    let output = args.output.clone().unwrap_or_else(|| default_output(&args.inputs[0]));
+    ImageFormat::of(&output)?;
+    let canvas = match args.inputs.as_slice() {
+        [input] if !args.ranks => draw(&*context.open(input, &args.choice)?, args, context)?,
+        _ => draw_overlay(args, context)?,
+    };
+    context.write_image(&output, &canvas)?;
+    if output != Path::new("-") {
+        context.remark(format!("wrote {}", output.display()));
+    }
+    Ok(())
+}
+
+fn default_output(input: &Path) -> PathBuf {
+    let name = input.file_name().map(|name| name.to_string_lossy()).filter(|name| name != "-");
+    let name = name.unwrap_or("chart".into());
+    let name = Path::new(name.trim_end_matches(".gz").trim_end_matches(".zst"));
+    let stem = if input.is_dir() { Some(name.as_os_str()) } else { name.file_stem() };
+    format!("{}.png", stem.unwrap_or_default().to_string_lossy()).into()
+}
+
+/// The chart that fits what the trace holds.
+pub(super) fn draw(trace: &Trace, args: &Args, context: &Context) -> Result<Canvas> {
+    let meta = trace.meta();
+    let filter = args.filters.resolve(trace, args.choice.pool.as_deref())?;
+    if args.samples.is_some() && meta.samples.is_empty() {
+        return Err(Error::lacks(trace.path(), "samples", "`poolscope record` takes them"));
+    }
+    if meta.pools.is_empty() && !(meta.series.is_empty() && meta.samples.is_empty()) {
+        return draw_lines(trace, &filter, args);
+    }
+    let no_pool = Pool { has_request_sizes: true, ..Pool::default() };
+    let chosen = (!meta.pools.is_empty()).then(|| context.pool(trace, &args.choice)).transpose()?;
+    let pool = chosen.and_then(|id| meta.pool(id)).unwrap_or(&no_pool);
+    let options = options(trace, pool, args);
+    let chart =
+        context.with_progress("Drawing", |p| Chart::of(trace, pool, &filter, &options, p))?;
+    if chart.events == 0 && !args.filters.is_empty() {
+        return Err(args.filters.nothing_selected(trace));
+    } else if chart.events == 0 {
+        context.remark(format!("{} has no events to draw", trace.path().display()));
+    }
+    if args.samples.is_some() && chart.samples.is_empty() {
+        context.warn("no sample of that kind lies in the stretch that is drawn");
+    }
+    Ok(paired_chart(&chart, &heading(trace, &pool.name, args)))
+}
+
+fn options(trace: &Trace, pool: &Pool, args: &Args) -> Options {
+    let has_devices = trace.meta().samples.iter().any(|(_, sample)| !sample.devices.is_empty());
+    let gauges = match args.samples.as_deref() {
+        Some([]) if pool.name.starts_with("gpu:") && has_devices => vec![Gauge::Device],
+        Some([]) => vec![Gauge::Rss],
+        named => named.unwrap_or_default().to_vec(),
+    };
+    let by_time = !gauges.is_empty() && trace.has(Columns::TIME);
+    let usual = Options::default();
+    Options {
+        axis: args.axis.unwrap_or(if by_time { XAxis::Time } else { XAxis::Seq }),
+        log_sizes: args.log,
+        most_decoded_events: if args.exact { u64::MAX } else { usual.most_decoded_events },
+        gauges,
+        ..usual
+    }
+}
+
+fn draw_lines(trace: &Trace, filter: &Filter, args: &Args) -> Result<Canvas> {
+    let columns = Options::default().columns;
+    let samples = |gauges: &[Gauge]| LineChart::of_samples(trace, filter, gauges, columns);
+    let has_rss = trace.meta().samples.iter().any(|(_, sample)| sample.rss_bytes.is_some());
+    let chart = match args.samples.as_deref() {
+        None if !trace.meta().series.is_empty() => {
+            LineChart::of_series(trace, filter, args.axis, columns)
+        }
+        // The machine's figure would flatten one process's.
+        None | Some([]) if has_rss => samples(&[Gauge::Rss, Gauge::Device]),
+        None | Some([]) => samples(&[Gauge::Machine, Gauge::Cgroup, Gauge::Device]),
+        Some(gauges) => samples(gauges),
+    };
+    let help = "widen the filters, or choose other samples";
+    let chart = chart.ok_or_else(|| Error::lacks(trace.path(), "such points to draw", help))?;
+    Ok(line_chart(&chart, &heading(trace, "", args), args.log))
+}
+
+fn file_name(path: &Path) -> String {
+    path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into()
+}
+
+fn heading(trace: &Trace, pool: &str, args: &Args) -> Heading {
+    let (process, outcome) = (&trace.meta().process, Outcome::of(trace));
+    let mut command = process.command.clone();
+    if let Some(program) = command.first_mut() {
+        *program = file_name(Path::new(program));
+    }
+    let subject =
+        if command.is_empty() { file_name(trace.path()) } else { text::shell_command(&command) };
+    let title = if pool.is_empty() { subject } else { format!("{pool}  ·  {subject}") };
+    let ending = outcome.ending.as_ref().filter(|_| outcome.status != outcome::Status::Ok);
+    let details = [
+        Some(args.filters.describe()),
+        process.rank.map(|rank| format!("rank {rank}")),
+        ending.map(|ending| format!("the process {ending}")),
+    ];
+    Heading {
+        title: args.title.clone().unwrap_or(title),
+        details: details.into_iter().flatten().collect(),
+    }
+}
+
+fn draw_overlay(args: &Args, context: &Context) -> Result<Canvas> {
+    let paths = context.expand(&args.inputs)?;
+    let usual = Options::default();
+    let options = Options {
+        axis: args.axis.unwrap_or(XAxis::Seq),
+        columns: ((OVERLAY_COLUMNS / paths.len()) as u32).clamp(50, usual.columns),
+        requests: false,
+        ..usual
+    };
+    let contender = |path: &PathBuf| -> Result<Option<Contender>> {
+        let trace = input::open(path, &args.choice.options)?;
+        if !args.choice.admits(&trace) {
+            return Ok(None);
+        }
+        let filter = args.filters.resolve(&trace, args.choice.pool.as_deref())?;
+        let pool =
+            filter.pool().map_or_else(|| outcome::main_pool(&trace), |id| trace.meta().pool(id));
+        let Some(pool) = pool else { return Ok(None) };
+        let chart = Chart::of(&trace, pool, &filter, &options, &Progress::default())?;
+        context.review_damage(&trace);
+        let (rank, failed) = (trace.meta().process.rank, outcome::status(&trace).is_failure());
+        Ok(Some(Contender::new(file_name(path), rank, failed, &chart)))
+    };
+    let results: Vec<_> = context.with_progress("Drawing", |progress| {
+        progress.expect(paths.len() as u64);
+        paths.par_iter().map(contender).inspect(|_| progress.advance(1)).collect()
+    });
+
+    let (mut contenders, mut errors) = (Vec::new(), Vec::new());
+    for result in results {
+        match result {
+            Ok(contender) => contenders.extend(contender),
+            Err(error) => errors.push(error),
+        }
+    }
+    let by_rank = args.ranks || !has_repeated_ranks(&contenders);
+    let Some(overlay) = Overlay::new(contenders, by_rank, options.axis, options.columns) else {
+        let help = "`poolscope summary` says what each trace holds";
+        return Err(errors
+            .into_iter()
+            .next()
+            .unwrap_or_else(|| Error::lacks(&args.inputs[0], "events to draw", help)));
+    };
+    let (unfit, unreadable): (Vec<_>, Vec<_>) =
+        errors.iter().partition(|e| matches!(e, Error::Lacks { .. }));
+    unreadable.iter().for_each(|error| context.skipped(error));
+    if let Some(example) = unfit.first() {
+        context
+            .remark(format!("left out {}: {example}", units::counted(unfit.len() as u64, "trace")));
+    }
+    let inputs: Vec<String> = args.inputs.iter().take(3).map(|input| file_name(input)).collect();
+    let title = format!("{}{}", inputs.join(", "), if args.inputs.len() > 3 { ", …" } else { "" });
+    let heading = Heading {
+        title: args.title.clone().unwrap_or(title),
+        details: vec![args.filters.describe()],
+    };
+    Ok(overlay_chart(&overlay, &heading, args.log))
+}
+
+/// True if the traces cannot all be of one job.
+fn has_repeated_ranks(contenders: &[Contender]) -> bool {
+    let mut seen = std::collections::HashSet::new();
+    !contenders.iter().all(|contender| contender.rank.is_some_and(|rank| seen.insert(rank)))
 }

@@ -7,6 +7,7 @@
 mod choice;
 mod output;
 mod progress;
+mod report;
 mod review;
 
 use std::fmt::Display;

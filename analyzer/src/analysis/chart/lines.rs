@@ -1,0 +1,161 @@
+//! Charts of plain lines: an imported series, system samples, and the ranks of a job.
+
+use serde::Serialize;
+
+use super::{Chart, Gauge, Landmarks, Line, Timeline, XAxis};
+use crate::analysis::summary::stand_apart;
+use crate::scan::Filter;
+use crate::trace::{At, Trace};
+
+/// More series than this cannot be told apart.
+const MOST_SERIES: usize = 8;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct LineChart {
+    /// For a series without times, the "sequence ids" count its points.
+    pub timeline: Timeline,
+    pub lines: Vec<Line>,
+    pub landmarks: Landmarks,
+}
+
+impl LineChart {
+    /// The imported series, with their markers. `None` if `filter` selects no point.
+    pub fn of_series(
+        trace: &Trace,
+        filter: &Filter,
+        axis: Option<XAxis>,
+        columns: u32,
+    ) -> Option<LineChart> {
+        let series = &trace.meta().series;
+        let timed =
+            series.iter().flat_map(|(_, points)| points).all(|point| point.time_us.is_some());
+        let axis = if timed { axis.unwrap_or(XAxis::Time) } else { XAxis::Seq };
+        let points = |number: usize| {
+            series[number].1.iter().zip(0..).filter_map(move |(point, seq)| {
+                let x = point.time_us.filter(|_| axis == XAxis::Time).unwrap_or(seq);
+                filter
+                    .matches_note(&At { seq, time_us: point.time_us, thread: None })
+                    .then_some((x, point))
+            })
+        };
+        let shown = 0..series.len().min(MOST_SERIES);
+        let xs = || shown.clone().flat_map(points).map(|(x, _)| x);
+        let timeline = Timeline { axis, from: xs().min()?, to: xs().max()?, columns };
+        let line = |number: usize| {
+            timeline.line(&series[number].0, points(number).map(|(x, p)| (x, p.bytes)))
+        };
+
+        let mut landmarks =
+            if axis == XAxis::Time { timeline.landmarks(trace) } else { Landmarks::default() };
+        if landmarks.marks.is_empty() {
+            let marked = points(0).filter(|(_, point)| !point.marker.is_empty());
+            landmarks.marks = marked.map(|(x, point)| (x, point.marker.clone())).collect();
+            landmarks.marks.dedup_by_key(|mark| timeline.column(mark.0));
+        }
+        Some(LineChart { timeline, lines: shown.clone().filter_map(line).collect(), landmarks })
+    }
+
+    /// System samples over time. `None` if `filter` selects none that has one of `gauges`.
+    pub fn of_samples(
+        trace: &Trace,
+        filter: &Filter,
+        gauges: &[Gauge],
+        columns: u32,
+    ) -> Option<LineChart> {
+        let meta = trace.meta();
+        let notes =
+            meta.samples.iter().map(|note| &note.0).chain(meta.marks.iter().map(|note| &note.0));
+        let times = notes.filter(|at| filter.matches_note(at)).filter_map(|at| at.time_us);
+        let timeline =
+            Timeline { axis: XAxis::Time, from: times.clone().min()?, to: times.max()?, columns };
+        let lines = timeline.samples(trace, gauges, None);
+        (!lines.is_empty()).then(|| LineChart {
+            timeline,
+            lines,
+            landmarks: timeline.landmarks(trace),
+        })
+    }
+}
+
+/// One trace among several on a chart.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Contender {
+    /// The allocated total, named for the rank or the file.
+    pub line: Line,
+    pub pool: String,
+    pub rank: Option<u32>,
+    /// Some of its events are missing.
+    pub has_gaps: bool,
+    pub peak_bytes: u64,
+    pub failed: bool,
+    pub is_outlier: bool,
+}
+
+impl Contender {
+    pub fn new(name: String, rank: Option<u32>, failed: bool, chart: &Chart) -> Contender {
+        let mut points: Vec<(u64, u64)> = Vec::new();
+        for slice in &chart.slices {
+            let ((from, to), level) = (slice.x, slice.allocated);
+            let held = points.last().map(|&(_, bytes)| bytes);
+            let extremes = match held > Some(level.last_bytes) {
+                true => [level.most_bytes, level.least_bytes],
+                false => [level.least_bytes, level.most_bytes],
+            };
+            points.extend(held.map(|bytes| (from, bytes)));
+            points.extend([(from, extremes[0]), (to, extremes[1]), (to, level.last_bytes)]);
+        }
+        points.dedup();
+        points.shrink_to_fit();
+        let peak_bytes = points.iter().map(|point| point.1).max().unwrap_or(0);
+        Contender {
+            line: Line { name, is_limit: false, points },
+            pool: chart.pool.clone(),
+            rank,
+            has_gaps: !chart.landmarks.holes.is_empty(),
+            peak_bytes,
+            failed,
+            is_outlier: false,
+        }
+    }
+}
+
+/// Several traces' allocated totals on one chart.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct Overlay {
+    pub timeline: Timeline,
+    pub contenders: Vec<Contender>,
+    pub are_ranks: bool,
+}
+
+impl Overlay {
+    /// Where some traces have ranks, `by_rank` keeps for each rank the one with the highest peak,
+    /// and drops launchers and helpers. `None` if no trace has a point.
+    pub fn new(
+        mut contenders: Vec<Contender>,
+        by_rank: bool,
+        axis: XAxis,
+        columns: u32,
+    ) -> Option<Overlay> {
+        contenders.retain(|contender| !contender.line.points.is_empty());
+        let are_ranks = by_rank && contenders.iter().any(|contender| contender.rank.is_some());
+        if are_ranks {
+            contenders.retain(|contender| contender.rank.is_some());
+            contenders
+                .sort_by_key(|contender| (contender.rank, std::cmp::Reverse(contender.peak_bytes)));
+            contenders.dedup_by_key(|contender| contender.rank);
+            for contender in &mut contenders {
+                contender.line.name = format!("rank {}", contender.rank.unwrap_or(0));
+            }
+            let peaks: Vec<u64> = contenders.iter().map(|contender| contender.peak_bytes).collect();
+            let apart = stand_apart(&peaks).map(|(_, apart)| apart).unwrap_or_default();
+            contenders
+                .iter_mut()
+                .zip(apart)
+                .for_each(|(contender, apart)| contender.is_outlier = apart);
+        }
+        let xs =
+            || contenders.iter().flat_map(|contender| &contender.line.points).map(|point| point.0);
+        let timeline = Timeline { axis, from: xs().min()?, to: xs().max()?, columns };
+        Some(Overlay { timeline, contenders, are_ranks })
+    }
+}

@@ -1,0 +1,156 @@
+//! What is pointed out along the x axis: phases, steps, marks, gaps, and where detail begins.
+
+use super::{LabelRow, area};
+use crate::analysis::chart::{Band, Landmarks};
+use crate::render::canvas::{Anchor, Canvas, Color, Panel, Rect, Stroke, Swatch, TextStyle};
+use crate::units;
+
+const LANE_HEIGHT: f64 = 26.0;
+const IN_LANE: TextStyle = TextStyle::new(16.0).anchor(Anchor::Middle);
+const TINTS: [u32; 8] =
+    [0xfdd49e, 0xcdc5e6, 0xb5e0dc, 0xf6c5d8, 0xe3e3a1, 0xc2d6ee, 0xdcc3b4, 0xcfe6b8];
+const OTHER_PHASES: Color = Color::hex(0xd9d9d9);
+const HOLE: Color = Color::hex(0xbdbdbd);
+const MARK: Stroke = Stroke::dotted(Color::MUTED, 1.5);
+/// With more marks than this, each gets a notch in place of a line.
+const MOST_MARK_LINES: usize = 40;
+
+/// The strip of steps and phases above a chart.
+pub(super) struct Strip<'a> {
+    bands: &'a [Band],
+    has_steps: bool,
+    /// The phases that have a colour of their own: those that cover the most.
+    tinted: Vec<&'a str>,
+}
+
+impl<'a> Strip<'a> {
+    pub fn new(landmarks: &'a Landmarks, panel: &Panel) -> Strip<'a> {
+        let bands = &landmarks.bands;
+        let mut widths = std::collections::BTreeMap::new();
+        for (order, band) in bands.iter().enumerate().filter(|(_, band)| band.step.is_none()) {
+            widths.entry(band.name.as_str()).or_insert((order, 0.0)).1 += width(panel, band);
+        }
+        let mut phases: Vec<_> = widths.into_iter().collect();
+        phases.sort_by(|a, b| b.1.1.total_cmp(&a.1.1));
+        phases.truncate(TINTS.len());
+        phases.sort_by_key(|(_, (order, _))| *order);
+        let tinted = phases.into_iter().map(|(name, _)| name).collect();
+        Strip { bands, has_steps: bands.iter().any(|band| band.step.is_some()), tinted }
+    }
+
+    fn lane(&self, band: &Band) -> usize {
+        if band.step.is_some() { 0 } else { usize::from(self.has_steps) + band.depth }
+    }
+
+    pub fn height(&self) -> f64 {
+        let lanes = self.bands.iter().map(|band| self.lane(band) + 1).max();
+        lanes.map_or(0.0, |lanes| lanes as f64 * LANE_HEIGHT + 4.0)
+    }
+
+    fn color(&self, name: &str) -> Color {
+        let index = self.tinted.iter().position(|own| *own == name);
+        index.map_or(OTHER_PHASES, |index| Color::hex(TINTS[index]))
+    }
+
+    /// The phases whose name fits into none of their bands.
+    pub fn legend(&self, panel: &Panel) -> Vec<(Swatch, String)> {
+        let is_named = |name: &str| {
+            let needed = IN_LANE.width(name) + 8.0;
+            self.bands.iter().any(|band| band.name == name && width(panel, band) >= needed)
+        };
+        let unnamed = self.tinted.iter().filter(|name| !is_named(name));
+        unnamed
+            .map(|name| (Swatch::Patch(self.color(name)), TextStyle::SMALL.fit(name, 380.0)))
+            .collect()
+    }
+
+    /// Draws the strip just above `panel`.
+    pub fn draw(&self, canvas: &mut Canvas, panel: &Panel) {
+        let top_of = |lane: usize| panel.area.top - self.height() + lane as f64 * LANE_HEIGHT;
+        let mut shade_next = false;
+        for band in self.bands {
+            let (top, left) = (top_of(self.lane(band)), panel.x_pixel(band.from as f64));
+            let width = width(panel, band);
+            let (fill, label) = match band.step {
+                None => {
+                    let label = IN_LANE.fit(&band.name, width - 8.0);
+                    let is_readable = label == band.name || label.chars().count() >= 8;
+                    (self.color(&band.name), is_readable.then_some(label))
+                }
+                Some(step) => {
+                    shade_next = !shade_next;
+                    let labels = [format!("step {step}"), step.to_string()];
+                    let label =
+                        labels.into_iter().find(|label| IN_LANE.width(label) + 6.0 <= width);
+                    (Color::hex(if shade_next { 0xdedede } else { 0xf0f0f0 }), label)
+                }
+            };
+            let seam = if width > 6.0 { 1.0 } else { 0.0 };
+            let corner = (left + (width - seam).max(0.5), top + LANE_HEIGHT - 2.0);
+            canvas.rect(Rect::between((left, top), corner), fill);
+            if let Some(label) = label {
+                canvas.text((left + width / 2.0, top + LANE_HEIGHT / 2.0 - 1.0), &label, IN_LANE);
+            }
+        }
+        let first_phases =
+            self.bands.iter().filter(|band| band.step.is_none()).map(|b| self.lane(b)).min();
+        for (lane, name) in [(self.has_steps.then_some(0), "Steps"), (first_phases, "Phases")] {
+            if let Some(lane) = lane {
+                let at = (panel.area.left - 13.0, top_of(lane) + LANE_HEIGHT / 2.0 - 1.0);
+                canvas.text(at, name, IN_LANE.anchor(Anchor::End).color(Color::MUTED));
+            }
+        }
+    }
+}
+
+fn width(panel: &Panel, band: &Band) -> f64 {
+    panel.x_pixel(band.to as f64) - panel.x_pixel(band.from as f64)
+}
+
+pub(super) fn legend(landmarks: &Landmarks) -> Option<(Swatch, String)> {
+    (!landmarks.holes.is_empty()).then(|| (Swatch::Patch(HOLE), "Events missing".to_owned()))
+}
+
+/// Shades the outline, from the top of `panel` down to `bottom`. This belongs under the data.
+pub(super) fn draw_outline(canvas: &mut Canvas, panel: &Panel, bottom: f64, landmarks: &Landmarks) {
+    if let Some(x) = landmarks.detail_begins {
+        let right = panel.x_pixel(x as f64);
+        canvas.rect(Rect { right, ..area(panel.area.top, bottom) }, Color::hex(0xf7f3e8));
+    }
+}
+
+/// Draws gaps, marks and the start of detail, from the top of `panel` down to `bottom`.
+pub(super) fn draw(
+    canvas: &mut Canvas,
+    panel: &Panel,
+    bottom: f64,
+    landmarks: &Landmarks,
+    rows: &mut [LabelRow],
+) {
+    let (top, style) = (panel.area.top, TextStyle::new(17.0));
+    let mut labels = Vec::new();
+    if let Some(x) = landmarks.detail_begins.map(|x| panel.x_pixel(x as f64)) {
+        canvas.line([(x, top), (x, bottom)], Stroke::solid(Color::BROWN, 2.0));
+        labels.push((x, "detail begins".to_owned(), style.color(Color::BROWN).bold()));
+    }
+    for hole in &landmarks.holes {
+        let (left, right) = (panel.x_pixel(hole.from as f64), panel.x_pixel(hole.to as f64));
+        let right = right.max(left + 3.0);
+        canvas.rect(Rect { left, top, right, bottom }, HOLE.alpha(0.9));
+        let lost =
+            hole.events.map_or("events".to_owned(), |events| units::counted(events, "event"));
+        let cause = if hole.is_damage { "damaged" } else { "gap" };
+        labels.push((right, format!("{cause}: {lost} lost"), style));
+    }
+    for (x, name) in &landmarks.marks {
+        let x = panel.x_pixel(*x as f64);
+        if landmarks.marks.len() <= MOST_MARK_LINES {
+            canvas.line([(x, top), (x, bottom)], MARK);
+        }
+        canvas.polygon([(x - 5.0, top), (x + 5.0, top), (x, top + 8.0)], Color::MUTED);
+        labels.push((x, style.fit(name, 320.0), style.color(Color::hex(0x444444))));
+    }
+    for (x, text, style) in labels {
+        rows.iter_mut().any(|row| row.put(canvas, x, &text, style));
+    }
+}

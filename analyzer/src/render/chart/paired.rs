@@ -1,0 +1,245 @@
+//! The paired chart: requests grow upward and the pool's totals downward, from one zero line.
+
+use super::landmarks::{self, Strip};
+use super::{
+    BOTTOM, HEIGHT, Heading, LEFT, LEGEND_Y, LabelRow, NOTE, NOTE_HEIGHT, RIGHT, area, curves,
+    draw_line, requests, x_axis, x_title,
+};
+use crate::analysis::chart::{Chart, ChartPeak, Line, Requests, XAxis};
+use crate::render::canvas::{Anchor, Axis, Canvas, Color, Panel, Stroke, Swatch, TextStyle};
+use crate::units;
+
+/// The lower panel's share of the two.
+const POOL_SHARE: f64 = 0.44;
+/// Room that the data leaves free for labels, at the far end of each panel.
+const HEADROOM: f64 = 46.0;
+const FAILURE: Color = Color::hex(0xb5007a);
+const CAPACITY: Stroke = Stroke::dotted(Color::INK, 2.0);
+const SAMPLE_COLORS: [Color; 4] = [Color::ORANGE, Color::PURPLE, Color::BROWN, Color::OLIVE];
+
+pub fn paired_chart(chart: &Chart, heading: &Heading) -> Canvas {
+    let mut canvas = heading.canvas(counts(chart));
+    let x = x_axis(&chart.timeline);
+    let ruler = Panel::new(area(0.0, 0.0), x.clone(), Axis::plain(0.0, 1.0));
+    let strip = Strip::new(&chart.landmarks, &ruler);
+    let limits = Limits::of(chart);
+
+    let mut legend_y = canvas.legend((LEFT, LEGEND_Y), &legend(chart, &limits));
+    let phases = strip.legend(&ruler);
+    if !phases.is_empty() {
+        legend_y = canvas.legend((LEFT, legend_y + 30.0), &phases);
+    }
+    let notes = notes(chart);
+    let top = legend_y + 26.0 + strip.height();
+    let bottom = BOTTOM - notes.len() as f64 * NOTE_HEIGHT;
+    let zero = (bottom - (bottom - top) * POOL_SHARE).round();
+    let upper = Panel::new(area(top, zero), x.clone(), request_axis(chart, zero - top));
+    let pool_axis = with_headroom(limits.most_bytes, bottom - zero);
+    let lower = Panel { inverted: true, ..Panel::new(area(zero, bottom), x, pool_axis) };
+
+    landmarks::draw_outline(&mut canvas, &upper, bottom, &chart.landmarks);
+    upper.draw_grid(&mut canvas);
+    lower.draw_grid(&mut canvas);
+    strip.draw(&mut canvas, &upper);
+    draw_totals(&mut canvas, &lower, chart, &limits);
+    draw_requests(&mut canvas, &upper, chart);
+    let mut rows = [LabelRow::new(top + 22.0)];
+    draw_failures(&mut canvas, &upper, bottom, chart, &mut rows[0]);
+    landmarks::draw(&mut canvas, &upper, bottom, &chart.landmarks, &mut rows);
+
+    let sizes = if chart.has_request_sizes { "Request size" } else { "Block size" };
+    upper.draw_y_axis(
+        &mut canvas,
+        &format!("{sizes}{}", if chart.log_sizes { " (log scale)" } else { "" }),
+    );
+    lower.draw_y_axis(&mut canvas, "Pool status (inverted)");
+    lower.draw_x_axis(&mut canvas, x_title(&chart.timeline));
+    if let Some(peak) = &chart.peak {
+        draw_peak(&mut canvas, &lower, chart, peak);
+    }
+    for (note, line) in notes.iter().rev().zip(0..) {
+        let y = f64::from(HEIGHT) - 20.0 - f64::from(line) * NOTE_HEIGHT;
+        canvas.text((LEFT, y), &NOTE.fit(note, RIGHT - LEFT), NOTE);
+    }
+    canvas
+}
+
+/// The extent of the lower panel, and the limits that are near enough to be drawn in it.
+struct Limits<'a> {
+    most_bytes: u64,
+    capacity_bytes: Option<u64>,
+    samples: Vec<(&'a Line, Stroke)>,
+}
+
+impl Limits<'_> {
+    fn of(chart: &Chart) -> Limits<'_> {
+        let highest = |line: &Line| line.points.iter().map(|point| point.1).max().unwrap_or(0);
+        let levels = chart
+            .slices
+            .iter()
+            .flat_map(|slice| slice.reserved.into_iter().chain([slice.allocated]));
+        let opening = chart.opening.map(|t| t.allocated_bytes.max(t.reserved_bytes.unwrap_or(0)));
+        let sampled = chart.samples.iter().filter(|line| !line.is_limit).map(highest);
+        let used =
+            levels.map(|level| level.most_bytes).chain(opening).chain(sampled).max().unwrap_or(0);
+        let is_near = |bytes: u64| bytes <= used.saturating_add(used / 2);
+
+        let shown = chart.samples.iter().filter(|line| !line.is_limit || is_near(highest(line)));
+        let styled = shown.zip(SAMPLE_COLORS.into_iter().cycle()).map(|(line, color)| {
+            (
+                line,
+                if line.is_limit { Stroke::dotted(color, 2.5) } else { Stroke::solid(color, 2.5) },
+            )
+        });
+        let (samples, capacity_bytes): (Vec<_>, _) =
+            (styled.collect(), chart.capacity_bytes.filter(|&b| is_near(b)));
+        let limits = samples.iter().map(|(line, _)| highest(line)).chain(capacity_bytes);
+        Limits { most_bytes: limits.fold(used, u64::max), capacity_bytes, samples }
+    }
+}
+
+fn counts(chart: &Chart) -> Vec<String> {
+    let mut counts = vec![
+        units::counted(chart.events, "event"),
+        units::counted(chart.allocations, "allocation"),
+    ];
+    counts.extend((chart.ooms > 0).then(|| format!("{} failed", units::count(chart.ooms))));
+    let reserved = chart.slices.iter().filter_map(|slice| Some(slice.reserved?.most_bytes));
+    let reserved = reserved.chain(chart.opening.and_then(|totals| totals.reserved_bytes)).max();
+    counts.extend(
+        reserved
+            .filter(|&bytes| bytes > 0)
+            .map(|bytes| format!("peak reserved {}", units::size(bytes))),
+    );
+    counts
+}
+
+fn legend(chart: &Chart, limits: &Limits) -> Vec<(Swatch, String)> {
+    let is_dense = matches!(chart.requests, Requests::Density(_));
+    let has_reserved = chart.slices.iter().any(|slice| slice.reserved.is_some())
+        || chart.opening.is_some_and(|totals| totals.reserved_bytes.is_some());
+    let request = if is_dense { Swatch::Patch(Color::GREEN) } else { Swatch::Dot(Color::GREEN) };
+    let entries = [
+        Some((request, if chart.has_request_sizes { "Request size" } else { "Block size" })),
+        Some((Swatch::Line(curves::ALLOCATED), "Allocated")),
+        has_reserved.then_some((Swatch::Line(curves::RESERVED), "Reserved")),
+        limits.capacity_bytes.map(|_| (Swatch::Line(CAPACITY), "Capacity")),
+        chart.failures.first().map(|_| (Swatch::Cross(FAILURE), "Failed allocation")),
+    ];
+    let samples =
+        limits.samples.iter().map(|(line, stroke)| (Swatch::Line(*stroke), line.name.as_str()));
+    let named = entries
+        .into_iter()
+        .flatten()
+        .chain(samples)
+        .map(|(swatch, name)| (swatch, name.to_owned()));
+    named.chain(landmarks::legend(&chart.landmarks)).collect()
+}
+
+fn notes(chart: &Chart) -> Vec<&'static str> {
+    let summarized = match chart.landmarks.detail_begins {
+        Some(_) => Some(
+            "On the tinted ground a disk budget kept only an outline: each stretch has its exact \
+             lowest and highest totals, and its requests are spread evenly over it.",
+        ),
+        None => {
+            chart.binned.then_some("Request sizes are counted in eight classes to each doubling.")
+        }
+    };
+    chart.caveat.into_iter().chain(summarized).collect()
+}
+
+fn with_headroom(most_bytes: u64, height: f64) -> Axis {
+    let most_bytes = if most_bytes == 0 { 1024 } else { most_bytes };
+    Axis::sizes(0.0, most_bytes as f64 * height / (height - HEADROOM))
+}
+
+fn request_axis(chart: &Chart, height: f64) -> Axis {
+    let failed = chart.failures.iter().filter_map(|failure| failure.request_bytes);
+    let (least, most) = chart
+        .request_range_bytes
+        .or(failed.clone().map(|b| (b, b)).next_back())
+        .unwrap_or((1, 1024));
+    // An absurd request that failed would flatten all the others.
+    let most = failed.filter(|&bytes| bytes / 4 <= most).fold(most, u64::max);
+    if !chart.log_sizes {
+        return with_headroom(most, height);
+    }
+    let headroom = (most as f64 / least.max(1) as f64).powf(0.05).max(1.0);
+    Axis::log_sizes(least, (most as f64 * headroom) as u64)
+}
+
+fn draw_totals(canvas: &mut Canvas, lower: &Panel, chart: &Chart, limits: &Limits) {
+    curves::draw(canvas, lower, chart);
+    if let Some(y) = limits.capacity_bytes.map(|bytes| lower.y_pixel(bytes as f64)) {
+        canvas.line([(LEFT, y), (RIGHT, y)], CAPACITY);
+    }
+    limits.samples.iter().for_each(|(line, stroke)| draw_line(canvas, lower, line, *stroke));
+}
+
+fn draw_requests(canvas: &mut Canvas, upper: &Panel, chart: &Chart) {
+    match &chart.requests {
+        Requests::Density(density) => {
+            requests::draw_density(canvas, upper, &chart.timeline, density);
+            requests::draw_key(canvas, LEGEND_Y, density);
+        }
+        Requests::Dots(dots) if !dots.is_empty() => requests::draw_dots(canvas, upper, dots),
+        _ if !chart.failures.is_empty() => {}
+        _ => {
+            let text = if chart.events == 0 { "No events were recorded" } else { "No allocations" };
+            let middle = (LEFT.midpoint(RIGHT), upper.area.top.midpoint(upper.area.bottom));
+            canvas.text(
+                middle,
+                text,
+                TextStyle::new(28.0).color(Color::MUTED).anchor(Anchor::Middle),
+            );
+        }
+    }
+}
+
+fn draw_failures(
+    canvas: &mut Canvas,
+    upper: &Panel,
+    bottom: f64,
+    chart: &Chart,
+    labels: &mut LabelRow,
+) {
+    let top = upper.area.top;
+    for failure in &chart.failures {
+        let x = upper.x_pixel(failure.x as f64);
+        if chart.failures.len() <= 20 {
+            canvas.line([(x, top), (x, bottom)], Stroke::solid(FAILURE.alpha(0.6), 1.5));
+        }
+        let y = failure.request_bytes.map_or(top, |bytes| upper.y_pixel(bytes as f64));
+        canvas.cross((x, y.max(top + 10.0)), 8.0, FAILURE);
+    }
+    // The last failure is most often the one that mattered, so it gets its label first.
+    for failure in chart.failures.iter().rev().take(20) {
+        let size = failure.request_bytes.map(|bytes| format!(": {}", units::size(bytes)));
+        let text = format!("Failed{}", size.unwrap_or_default());
+        labels.put(
+            canvas,
+            upper.x_pixel(failure.x as f64),
+            &text,
+            TextStyle::SMALL.bold().color(FAILURE),
+        );
+    }
+}
+
+fn draw_peak(canvas: &mut Canvas, lower: &Panel, chart: &Chart, peak: &ChartPeak) {
+    let mut text = format!("Peak {} ", units::size(peak.bytes));
+    text += &match (peak.seq, chart.timeline.axis) {
+        (None, _) => "before any event".to_owned(),
+        (Some(seq), XAxis::Seq) => format!("at event {}", units::count(seq)),
+        (Some(_), XAxis::Time) => format!("at {}", units::duration(peak.x)),
+    };
+    text.extend(peak.step.map(|step| format!(", step {step}")));
+    text.extend(peak.phase.iter().map(|phase| format!(", in {phase}")));
+    let (x, y) = lower.at(peak.x as f64, peak.bytes as f64);
+    let label_y = lower.area.bottom - 21.0;
+    let ink = Color::hex(0x124a73);
+    canvas.line([(x, y), (x, label_y + 10.0)], Stroke::solid(ink, 1.5));
+    canvas.circle((x, y), 8.0, Color::WHITE);
+    canvas.circle((x, y), 6.0, ink);
+    LabelRow::new(label_y).put(canvas, x, &text, TextStyle::SMALL.bold().color(ink));
+}

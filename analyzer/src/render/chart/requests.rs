@@ -1,0 +1,106 @@
+//! The upper panel: requests as dots, or as a density.
+
+use super::{NOTE, RIGHT};
+use crate::analysis::chart::{Density, Timeline};
+use crate::render::canvas::{Anchor, Canvas, Color, Panel, Raster, Stroke};
+use crate::units;
+
+/// The shades of a density, from one request in a cell to the most.
+const SHADES: [Color; 3] = [Color::hex(0xa8dba0), Color::GREEN, Color::hex(0x00351a)];
+/// With more dots than this, a line between them is only haze.
+const MOST_JOINED_DOTS: usize = 2_500;
+/// A request with few others this many cells around it is drawn as a dot, so that it is seen.
+const LONE_CELLS: usize = 2;
+
+pub(super) fn draw_dots(canvas: &mut Canvas, panel: &Panel, dots: &[(u64, u64)]) {
+    let points = dots.iter().map(|&(x, bytes)| panel.at(x as f64, bytes as f64));
+    let (radius, alpha, line_alpha) = match dots.len() {
+        0..400 => (5.5, 1.0, 0.35),
+        400..1_200 => (4.0, 0.9, 0.22),
+        1_200..4_000 => (3.0, 0.8, 0.12),
+        _ => (2.5, 0.7, 0.0),
+    };
+    if dots.len() <= MOST_JOINED_DOTS {
+        canvas.line(points.clone(), Stroke::solid(Color::GREEN.alpha(line_alpha), 1.2));
+    }
+    points.for_each(|point| canvas.circle(point, radius, Color::GREEN.alpha(alpha)));
+}
+
+fn shade(share: f64) -> Color {
+    match share * 2.0 {
+        part @ ..1.0 => SHADES[0].mix(SHADES[1], part),
+        part => SHADES[1].mix(SHADES[2], part - 1.0),
+    }
+}
+
+fn fullest(density: &Density) -> u32 {
+    density.counts.iter().copied().max().unwrap_or(0).max(2)
+}
+
+pub(super) fn draw_density(
+    canvas: &mut Canvas,
+    panel: &Panel,
+    timeline: &Timeline,
+    density: &Density,
+) {
+    let area = panel.area;
+    let (width, height) = (area.width() as usize, area.height() as usize);
+    let mut pixels = vec![[0; 4]; width * height];
+    let (first_x, last_x) =
+        (panel.x_pixel(timeline.from as f64), panel.x_pixel(timeline.to as f64));
+    let x_of = |cell: usize| {
+        let share = (cell as u32 * Density::CELL_COLUMNS) as f64 / f64::from(timeline.columns);
+        first_x + (last_x - first_x) * share.min(1.0)
+    };
+    let ys: Vec<f64> =
+        (0..=density.rows).map(|row| panel.y_pixel(density.size_at(row as f64))).collect();
+    let scale = f64::from(fullest(density)).ln();
+    let mut lone = Vec::new();
+    for (index, &count) in density.counts.iter().enumerate().filter(|(_, count)| **count > 0) {
+        let (cell, row) = (index / density.rows, index % density.rows);
+        let color = shade(f64::from(count).ln() / scale).rgba();
+        // A cell is at least three pixels each way, however narrow the range of sizes.
+        let span = |from: f64, to: f64, limit: usize| {
+            let end = (to.round().max(3.0) as usize).min(limit);
+            (from.round() as usize).min(end.saturating_sub(3))..end
+        };
+        let columns = span(x_of(cell) - area.left, x_of(cell + 1) - area.left, width);
+        for y in span(ys[row + 1] - area.top, ys[row] - area.top, height) {
+            pixels[y * width..][columns.clone()].fill(color);
+        }
+        if is_lone(density, cell, row) {
+            let center = (x_of(cell).midpoint(x_of(cell + 1)), ys[row].midpoint(ys[row + 1]));
+            lone.push((center, shade((f64::from(count).ln() / scale).max(0.5))));
+        }
+    }
+    canvas.raster(Raster {
+        left: area.left as u32,
+        top: area.top as u32,
+        width: width as u32,
+        pixels,
+    });
+    // Where they are many, lone requests are no news, and dots would outshine denser places.
+    if lone.len() <= 400 {
+        lone.into_iter().for_each(|(center, color)| canvas.circle(center, 3.5, color));
+    }
+}
+
+fn is_lone(density: &Density, cell: usize, row: usize) -> bool {
+    let around =
+        |at: usize, limit: usize| at.saturating_sub(LONE_CELLS)..limit.min(at + LONE_CELLS + 1);
+    let near = around(cell, density.cells())
+        .flat_map(|cell| &density.counts[cell * density.rows..][around(row, density.rows)]);
+    near.filter(|&&count| count > 0).nth(2).is_none()
+}
+
+/// Draws the key to a density's shades, ending at the right margin.
+pub(super) fn draw_key(canvas: &mut Canvas, y: f64, density: &Density) {
+    const WIDTH: u32 = 140;
+    let most = format!("{} requests per cell", units::count(fullest(density).into()));
+    let left = (RIGHT - NOTE.width(&most) - 8.0) as u32 - WIDTH;
+    let row = (0..WIDTH).map(|x| shade(f64::from(x) / f64::from(WIDTH - 1)).rgba());
+    let pixels = row.collect::<Vec<_>>().repeat(14);
+    canvas.raster(Raster { left, top: y as u32 - 7, width: WIDTH, pixels });
+    canvas.text((f64::from(left) - 8.0, y), "1", NOTE.anchor(Anchor::End));
+    canvas.text((RIGHT, y), &most, NOTE.anchor(Anchor::End));
+}

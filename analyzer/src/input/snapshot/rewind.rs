@@ -1,6 +1,8 @@
 //! Finds the state at the start of a history. A snapshot lists only the state at its end, so the
 //! entries are undone from last to first.
 
+use std::collections::BTreeMap;
+
 use foldhash::{HashMap, HashSet};
 use poolscope_schema::Flags;
 use poolscope_schema::note::{Block, Segment};
@@ -117,6 +119,7 @@ pub fn rewind(device: &Device, history: History, sizing: &Sizing) -> Rewound {
     rewound.blocks = opening.collect();
     rewound.blocks.sort_unstable_by_key(|block| block.address);
     size_unlisted(&mut rewound.blocks, &rewound.ranges, sizing);
+    find_tails(&mut rewound.blocks, history);
     rewound
 }
 
@@ -153,5 +156,31 @@ fn size_unlisted(blocks: &mut [Block], ranges: &Ranges, sizing: &Sizing) {
             is_certain |= segment.flags.has(Flags::EXPANDABLE) || block.block_bytes == room;
         }
         block.flags = Flags(block.flags.0 & Flags::PENDING.0).with(Flags::INFERRED, !is_certain);
+    }
+}
+
+/// Settles inferred blocks by what is allocated next to them. A large block is over 1 MiB, so one
+/// that begins within 1 MiB of another's rounded size begins at that block's very end.
+fn find_tails(blocks: &mut [Block], history: History) {
+    let inferred = blocks.iter_mut().filter(|block| block.flags.has(Flags::INFERRED));
+    let mut live: BTreeMap<u64, &mut Block> =
+        inferred.map(|block| (block.address, block)).collect();
+    for (_, entry) in history.iter() {
+        match entry.action {
+            _ if live.is_empty() => return,
+            Action::FreeCompleted => drop(live.remove(&entry.address)),
+            Action::Alloc => {
+                if let Some((&address, block)) = live.range_mut(..=entry.address).next_back()
+                    && let Some(tail) = (entry.address - address).checked_sub(block.block_bytes)
+                    && tail <= SMALL_BYTES
+                {
+                    block.block_bytes += tail;
+                    block.flags = Flags(block.flags.0 & Flags::PENDING.0);
+                    live.remove(&address);
+                }
+                live.remove(&entry.address);
+            }
+            _ => {}
+        }
     }
 }

@@ -1,1 +1,304 @@
-//! The why analysis.
+//! Why memory ran out: the value behind `poolscope why`.
+//!
+//! Each failed allocation becomes an [`Oom`], and a process that was killed a [`Kill`]. A trace with
+//! neither gets the same [`Account`] of its peak.
+
+mod account;
+mod cause;
+mod kill;
+mod parts;
+mod run;
+
+use poolscope_schema::note::Pool;
+use poolscope_schema::{Event, Kind, PoolId};
+use serde::Serialize;
+
+pub use account::{Account, PinnedMemory};
+pub use cause::{Cause, Verdict};
+pub use kill::{Kill, Reading};
+pub use parts::Parts;
+pub use run::Casualty;
+
+use super::moment::{Moment, outlined_failures};
+use super::outcome::{self, Outcome, Status};
+use super::sites::Stacks;
+use crate::replay::{Failure, Fidelity, Limits, Remedies, Remedy, Replayer, recorded_settings};
+use crate::scan::Progress;
+use crate::trace::Trace;
+use crate::units::{counted, size};
+use crate::{Error, Result};
+use account::Accountant;
+
+/// Of a pool's failures, this many of the last are explained, besides the featured one.
+const MAX_FAILURES: usize = 1000;
+/// This many of the last get holders and headroom too, which take passes over the trace.
+const MAX_DETAILED: usize = 4;
+
+#[derive(Debug, Clone, Default)]
+pub struct Request {
+    /// `None` is every pool that failed, or else the one with the highest peak.
+    pub pool: Option<PoolId>,
+    /// The failure to feature, counted from 1; `None` is the last.
+    pub failure: Option<u64>,
+    /// The device's whole memory, if the trace does not say.
+    pub device_bytes: Option<u64>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Why {
+    pub path: String,
+    #[serde(flatten)]
+    pub outcome: Outcome,
+    /// In order.
+    pub ooms: Vec<Oom>,
+    /// The index of the one to read first.
+    pub featured: Option<usize>,
+    /// All failed allocations, those missing from `ooms` too.
+    pub failures: u64,
+    pub kill: Option<Kill>,
+    /// Where no failure could be explained.
+    pub peak: Option<Account>,
+    /// Of a run, the processes that failed, in the order in which they did.
+    pub failed_processes: Vec<Casualty>,
+    pub remarks: Vec<String>,
+}
+
+/// One failed allocation.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Oom {
+    /// Counted from 1.
+    pub number: u64,
+    pub request_bytes: u64,
+    pub stream: Option<u64>,
+    pub private_pool: Option<String>,
+    #[serde(flatten)]
+    pub verdict: Verdict,
+    #[serde(flatten)]
+    pub account: Account,
+    /// The allocator's settings, if its history could be replayed.
+    pub recorded_conf: Option<String>,
+    #[serde(flatten)]
+    pub remedy: Remedy,
+    pub fidelity: Option<Fidelity>,
+    /// Why there was no replay.
+    pub not_replayed: Option<String>,
+}
+
+impl Why {
+    pub fn of(trace: &Trace, request: &Request, progress: &Progress) -> Result<Why> {
+        let meta = trace.meta();
+        let mut why = Why {
+            path: trace.path().display().to_string(),
+            outcome: Outcome::of(trace),
+            ooms: Vec::new(),
+            featured: None,
+            failures: 0,
+            kill: None,
+            peak: None,
+            failed_processes: Vec::new(),
+            remarks: Vec::new(),
+        };
+        why.explain_failures(trace, request, progress)?;
+
+        let Outcome { status, oom_killed, .. } = why.outcome;
+        // A program may report that memory ran out where the trace did not see it happen.
+        if oom_killed || status == Status::Killed || (status == Status::Oom && why.failures == 0) {
+            why.kill = Some(Kill::of(trace, request.pool, &why.outcome, &mut why.remarks));
+        }
+        let pool = request.pool.map_or_else(|| outcome::main_pool(trace), |id| meta.pool(id));
+        if why.ooms.is_empty() && !oom_killed {
+            match pool {
+                Some(pool) => why.peak = Some(why.account_for_peak(trace, pool, request)?),
+                None if why.kill.is_none() && !meta.samples.is_empty() => {
+                    why.kill = Some(Kill::of(trace, None, &why.outcome, &mut why.remarks));
+                }
+                None if why.kill.is_none() => {
+                    let help = "record with `poolscope record`; `trend` and `plot` take a series";
+                    return Err(Error::lacks(trace.path(), "pools and no samples", help));
+                }
+                None => {}
+            }
+        }
+        let mut seen = foldhash::HashSet::default();
+        why.remarks.retain(|remark| seen.insert(remark.clone()));
+        Ok(why)
+    }
+
+    fn explain_failures(
+        &mut self,
+        trace: &Trace,
+        request: &Request,
+        progress: &Progress,
+    ) -> Result<()> {
+        let count =
+            |pool: &Pool| trace.pool_summary(pool.id).map_or(0, |own| own.count(Kind::Failed));
+        let wanted = |pool: &&Pool| count(pool) > 0 && request.pool.is_none_or(|id| id == pool.id);
+        let mut cases = Vec::new();
+        for pool in trace.meta().pools.iter().filter(wanted) {
+            self.failures = self.failures.saturating_add(count(pool));
+            cases.push(Case::open(trace, pool, request, progress)?);
+        }
+        let mut seqs: Vec<u64> = cases
+            .iter()
+            .flat_map(|case| &case.limits.failures)
+            .map(|failure| failure.event.seq)
+            .collect();
+        seqs.sort_unstable();
+        let lost = self.failures.saturating_sub(seqs.len() as u64);
+        if lost > 0 {
+            let lost = counted(lost, "failed allocation");
+            self.remarks.push(format!("the trace counts {lost} whose events it no longer holds"));
+        }
+        let featured = match request.failure {
+            None => seqs.last(),
+            Some(number) => {
+                let found =
+                    number.checked_sub(lost.saturating_add(1)).and_then(|at| seqs.get(at as usize));
+                let help = format!("it has {}", counted(self.failures, "failed allocation"));
+                Some(
+                    found.ok_or_else(|| {
+                        Error::lacks(trace.path(), format!("failure {number}"), help)
+                    })?,
+                )
+            }
+        };
+
+        for case in &cases {
+            let failures = case.limits.failures.iter().rev().enumerate().rev();
+            let is_featured = |failure: &Failure| Some(&failure.event.seq) == featured;
+            let failures: Vec<_> =
+                failures.filter(|&(age, f)| age < MAX_FAILURES || is_featured(f)).collect();
+            let stacks = Stacks::resolve(trace, failures.iter().filter_map(|(_, f)| f.event.stack));
+            self.remarks.extend_from_slice(stacks.remarks());
+            let mut accountant = Accountant::new(trace, case.pool, &stacks);
+            for (age, failure) in failures {
+                let number = lost + 1 + seqs.partition_point(|&seq| seq < failure.event.seq) as u64;
+                let detailed = age < MAX_DETAILED || is_featured(failure);
+                self.ooms.push(case.explain(trace, &mut accountant, failure, number, detailed)?);
+                if is_featured(failure) {
+                    self.remarks.append(&mut accountant.remarks);
+                }
+                accountant.remarks.clear();
+            }
+        }
+        self.ooms.sort_by_key(|oom| oom.number);
+        self.featured = self.ooms.iter().position(|oom| oom.account.seq.as_ref() == featured);
+        Ok(())
+    }
+
+    /// The account of the peak, or of the last failure that a budget kept only the state of.
+    fn account_for_peak(
+        &mut self,
+        trace: &Trace,
+        pool: &Pool,
+        request: &Request,
+    ) -> Result<Account> {
+        let moment = if outlined_failures(trace, pool.id).next().is_some() {
+            Moment::Oom(None)
+        } else {
+            Moment::Peak
+        };
+        let position = moment.resolve(trace, pool.id)?;
+        let mut event: Option<Event> = None;
+        let seqs = position.next_seq.saturating_sub(1)..position.next_seq;
+        trace.for_each_event(seqs, poolscope_schema::Columns::ALL, |found| event = Some(*found));
+        let stacks = Stacks::resolve(trace, event.and_then(|event| event.stack));
+        let mut accountant = Accountant::new(trace, pool, &stacks);
+        let total_bytes = Limits::of(trace, pool, None, request.device_bytes).total_bytes;
+        let mut account = accountant.account(position.next_seq, event.as_ref(), Some(moment));
+        check_device(request, account.reserved_bytes.unwrap_or(account.allocated_bytes))?;
+        account.parts.add_rest(total_bytes);
+        account.moment = position.description;
+        self.remarks.append(&mut accountant.remarks);
+        Ok(account)
+    }
+}
+
+/// One pool's failures, and what replays say of them.
+struct Case<'a> {
+    pool: &'a Pool,
+    limits: Limits,
+    remedies: std::result::Result<Remedies, String>,
+}
+
+impl<'a> Case<'a> {
+    fn open(
+        trace: &Trace,
+        pool: &'a Pool,
+        request: &Request,
+        progress: &Progress,
+    ) -> Result<Case<'a>> {
+        let settings = recorded_settings(trace, pool).ok();
+        let replayer = Replayer::new(trace, pool, request.device_bytes);
+        let limits = match &replayer {
+            Ok(replayer) => replayer.limits.clone(),
+            Err(_) => Limits::of(trace, pool, settings.as_ref(), request.device_bytes),
+        };
+        for Failure { event, .. } in &limits.failures {
+            let held_bytes = event.totals.reserved_bytes.unwrap_or(event.totals.allocated_bytes);
+            check_device(request, held_bytes.saturating_add(event.device_free_bytes.unwrap_or(0)))?;
+        }
+        let remedies = match replayer {
+            Ok(_) if limits.devices.is_empty() => {
+                Err("the trace does not show the pool's capacity".to_owned())
+            }
+            Ok(replayer) => Ok(Remedies::of(replayer, trace, pool, progress)?),
+            Err(_) if settings.is_none() => {
+                Err("this is not PyTorch's GPU caching allocator".to_owned())
+            }
+            Err(error) => Err(error.to_string()),
+        };
+        Ok(Case { pool, limits, remedies })
+    }
+
+    fn explain(
+        &self,
+        trace: &Trace,
+        accountant: &mut Accountant,
+        failure: &Failure,
+        number: u64,
+        detailed: bool,
+    ) -> Result<Oom> {
+        let event = &failure.event;
+        let moment = Moment::Seq(event.seq);
+        let mut account = accountant.account(
+            event.seq.saturating_add(1),
+            Some(event),
+            detailed.then_some(moment),
+        );
+        let verdict = Verdict::of(trace, self.pool, failure, self.limits.total_bytes);
+        account.parts.add_device(failure, self.limits.total_bytes);
+        account.moment = format!("failed allocation {number}");
+        let remedies = self.remedies.as_ref().ok();
+        let remedy = remedies.map(|remedies| remedies.remedy(failure, detailed)).transpose()?;
+        Ok(Oom {
+            number,
+            request_bytes: event.shape.size_bytes,
+            stream: event.stream,
+            private_pool: event
+                .private_pool
+                .and_then(|id| trace.meta().private_pools.get(&id).cloned()),
+            verdict,
+            account,
+            recorded_conf: remedies.map(|remedies| remedies.replayer.recorded.to_string()),
+            remedy: remedy.unwrap_or_default(),
+            fidelity: remedies.map(|remedies| remedies.fidelity.clone()),
+            not_replayed: self.remedies.as_ref().err().cloned(),
+        })
+    }
+}
+
+/// Refuses a device too small for what the trace shows on it.
+fn check_device(request: &Request, seen_bytes: u64) -> Result<()> {
+    match request.device_bytes {
+        Some(bytes) if bytes < seen_bytes => Err(Error::usage(
+            format!(
+                "the device cannot have had only {}: the trace shows {} on it",
+                size(bytes),
+                size(seen_bytes)
+            ),
+            "give the whole device's memory; to try a smaller one, use `poolscope replay --capacity`",
+        )),
+        _ => Ok(()),
+    }
+}

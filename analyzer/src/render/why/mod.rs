@@ -1,1 +1,119 @@
-//! Renders why.
+//! A [`Why`] as one screen of text: the answer first, then the evidence.
+
+mod account;
+mod failure;
+mod kill;
+
+use super::replay::paragraph;
+use super::text::{Table, shorten, terminal};
+use crate::analysis::outcome::Status;
+use crate::analysis::why::{Account, Casualty, Why};
+use crate::units::{count, counted, duration, size};
+
+/// Of other failures and other processes, this many are listed.
+const MOST_ROWS: usize = 6;
+
+pub fn text(why: &Why) -> String {
+    let featured = why.featured.and_then(|index| why.ooms.get(index));
+    let mut sections = Vec::new();
+    let kill = why.kill.as_ref().map(|kill| kill::text(why, kill));
+    // What ended the process comes before a failure that it survived.
+    if why.outcome.oom_killed || featured.is_none() {
+        sections.extend(kill);
+        sections.extend(why.peak.as_ref().map(|peak| peak_text(why, peak)));
+        sections.extend(featured.map(|oom| failure::text(why, oom)));
+    } else {
+        sections.extend(featured.map(|oom| failure::text(why, oom)));
+        sections.extend(kill);
+    }
+    sections.extend((why.ooms.len() > 1).then(|| failures(why)));
+    sections.extend((why.failed_processes.len() > 1).then(|| processes(&why.failed_processes)));
+    sections.join("\n")
+}
+
+fn peak_text(why: &Why, peak: &Account) -> String {
+    let verdict = if why.failures > 0 {
+        "The failed request is no longer in the trace"
+    } else {
+        "No allocation failed"
+    };
+    let mut out =
+        paragraph("", &format!("{verdict}. This is {} at {}.", peak.pool, peak.moment)) + "\n";
+    if let Some(site) = &peak.site {
+        out += &paragraph("Reached   ", &format!("by {site}"));
+    }
+    if let Some(when) = account::when(peak) {
+        out += &paragraph("When      ", &when);
+    }
+    if why.outcome.status == Status::Failed {
+        let error = why.outcome.error_type.as_ref().map(|name| format!("reported {name}"));
+        let how = error.or(why.outcome.ending.clone()).unwrap_or_default();
+        out += &paragraph(
+            "Ending    ",
+            &format!("The process {how}, with no sign that memory ran out."),
+        );
+    }
+    out.trim_end().to_owned() + "\n\n" + &account::text(peak, false)
+}
+
+fn failures(why: &Why) -> String {
+    let mut table = Table::new([">No.", ">Event", "Pool", ">Request", "Cause", "Best fix", "Line"]);
+    let several_pools = why.ooms.iter().any(|oom| oom.account.pool != why.ooms[0].account.pool);
+    let shown = &why.ooms[why.ooms.len().saturating_sub(MOST_ROWS)..];
+    for oom in shown {
+        let fix = oom.remedy.fixes.iter().find(|fix| fix.proven);
+        table.row([
+            count(oom.number),
+            oom.account.seq.map_or_else(String::new, count),
+            if several_pools { oom.account.pool.clone() } else { String::new() },
+            size(oom.request_bytes),
+            oom.verdict.cause.name().to_owned(),
+            fix.map_or("none", |fix| &fix.conf).to_owned(),
+            oom.account
+                .site
+                .as_deref()
+                .map_or_else(String::new, |site| shorten(site, 36).into_owned()),
+        ]);
+    }
+    let all = counted(why.failures, "failure");
+    let which = if shown.len() as u64 == why.failures {
+        format!("All {all}")
+    } else {
+        format!("The last {} of {all}", shown.len())
+    };
+    format!("{which} (--failure N explains one)\n{}", indented(&table.without_empty_columns()))
+}
+
+fn processes(casualties: &[Casualty]) -> String {
+    let mut table = Table::new([">When", "Process", "Status", "How"]);
+    for casualty in casualties.iter().take(MOST_ROWS) {
+        let later_us = casualty
+            .unix_us
+            .zip(casualties[0].unix_us)
+            .map(|(own, first)| own.saturating_sub(first));
+        let name =
+            std::path::Path::new(&casualty.path).file_name().unwrap_or_default().to_string_lossy();
+        table.row([
+            later_us.map_or("unknown".to_owned(), |us| {
+                if us == 0 { "first".to_owned() } else { format!("+{}", duration(us)) }
+            }),
+            casualty.rank.map_or(name.to_string(), |rank| format!("{name} (rank {rank})")),
+            casualty.status.name().to_owned(),
+            casualty.error_type.clone().or(casualty.ending.clone()).unwrap_or_default(),
+        ]);
+    }
+    let more = if casualties.len() > MOST_ROWS {
+        format!("; the first {MOST_ROWS}")
+    } else {
+        String::new()
+    };
+    format!("{} processes failed{more}\n{}", count(casualties.len() as u64), indented(&table))
+}
+
+fn indented(table: &Table) -> String {
+    table.to_string().lines().map(|line| format!("  {line}\n")).collect()
+}
+
+fn heading(text: &str) -> String {
+    format!("{}\n", terminal(text))
+}

@@ -1,0 +1,276 @@
+//! One failed allocation: the request, its cause and what to do.
+
+use super::{account, heading};
+use crate::analysis::outcome::Status;
+use crate::analysis::why::{Cause, Oom, Parts, Verdict, Why};
+use crate::render::replay::{mebibytes, paragraph, trust};
+use crate::replay::Remedy;
+use crate::units::{count, size};
+
+const MOST_FIXES: usize = 3;
+const MORE: &str = "          ";
+
+pub fn text(why: &Why, oom: &Oom) -> String {
+    let (account, verdict) = (&oom.account, &oom.verdict);
+    let cause = match verdict.cause {
+        Cause::Exhausted => "exhausted",
+        Cause::Fragmented => "fragmented",
+        Cause::OutsidePool => "short of memory that was taken outside the pool",
+        Cause::Unknown => "of unknown cause",
+    };
+    let probably =
+        if verdict.cause_is_certain || verdict.cause == Cause::Unknown { "" } else { "probably " };
+    let mut title = format!("Out of memory in {}: {probably}{cause}", account.pool);
+    if why.failures > 1 {
+        title += &format!(" (failure {} of {})", count(oom.number), count(why.failures));
+    }
+    let mut request = size(oom.request_bytes);
+    request.extend(account.site.iter().map(|site| format!(" by {site}")));
+    request.extend(
+        oom.stream.filter(|&stream| stream != 0).map(|stream| format!(", on stream {stream:#x}")),
+    );
+    request.extend(oom.private_pool.iter().map(|pool| format!(", in private pool {pool}")));
+    let event = account.seq.map(|seq| format!("event {}", count(seq)));
+    let mut when = event.into_iter().chain(account::when(account)).collect::<Vec<_>>().join(", ");
+    if why.outcome.status == Status::Ok {
+        when += "; the program went on, and ended well";
+    }
+
+    let mut out = heading(&title) + "\n";
+    out += &paragraph("Request   ", &request);
+    out += &paragraph("When      ", &when);
+    out += &paragraph("Cause     ", &explanation(oom));
+    out += &fixes(oom);
+    out += "\n";
+    out += &account::text(account, oom.private_pool.is_some());
+    out.extend(oom.fidelity.iter().map(|fidelity| format!("\n{}", trust(fidelity))));
+    out
+}
+
+fn explanation(oom: &Oom) -> String {
+    let (Verdict { cause, demand_bytes, .. }, parts) = (&oom.verdict, &oom.account.parts);
+    let demand = format!("Live memory and the request come to {}", mebibytes(*demand_bytes));
+    let Some(room) = room(&oom.verdict) else {
+        return format!(
+            "{demand}, and the trace shows no capacity that this exceeds. Look for a limit on the \
+             process, such as `ulimit -v`, or give --capacity."
+        );
+    };
+    match cause {
+        Cause::Exhausted
+            if oom.verdict.capacity_at_most_bytes.is_some_and(|most| oom.request_bytes > most) =>
+        {
+            format!("The request alone is larger than {room}. Check the shape that it comes from.")
+        }
+        Cause::Exhausted => format!("{demand}, more than {room}."),
+        Cause::Fragmented => format!("{demand}, within {room}. {}", idle_story(oom)),
+        Cause::OutsidePool => {
+            let taken = match (oom.verdict.device_bytes, parts.outside_pool_bytes) {
+                (Some(device), Some(outside)) => format!(
+                    "The device has {}, of which {} was outside the pool",
+                    mebibytes(device),
+                    mebibytes(outside)
+                ),
+                (Some(device), None) => format!(
+                    "The device has {}, so the rest was outside the pool",
+                    mebibytes(device)
+                ),
+                (None, _) => {
+                    "Earlier the pool had room for that, so memory outside it has grown".to_owned()
+                }
+            };
+            format!(
+                "{demand}, more than {room}. {taken}: other processes, the CUDA context, or \
+                 libraries such as NCCL."
+            )
+        }
+        Cause::Unknown => format!(
+            "{demand}, and the pool had {} idle. The trace does not say whether that is within {room}.",
+            size(parts.idle_bytes())
+        ),
+    }
+}
+
+/// The capacity, as a noun phrase.
+fn room(verdict: &Verdict) -> Option<String> {
+    let (least, most) =
+        (mebibytes(verdict.capacity_bytes?), mebibytes(verdict.capacity_at_most_bytes?));
+    Some(match (least == most, verdict.capped) {
+        (true, false) => format!("the {least} that the pool could have"),
+        (true, true) => format!("the {least} that the memory fraction allows"),
+        (false, false) => format!("the pool's capacity, which was between {least} and {most}"),
+        (false, true) => format!("the cap that a memory fraction set, between {least} and {most}"),
+    })
+}
+
+/// Which kind of idle memory is the largest, and the advice that goes with it.
+enum Waste {
+    Pinned,
+    OtherStreams,
+    OtherPools,
+    Pending,
+    /// The request needs a larger segment or page than there is room for.
+    Granularity,
+    Unlocated,
+}
+
+impl Waste {
+    fn of(oom: &Oom) -> (u64, Waste) {
+        let parts: &Parts = &oom.account.parts;
+        if let Some(free_bytes) = parts.free_bytes.filter(|&bytes| bytes >= oom.request_bytes) {
+            return (free_bytes, Waste::Granularity);
+        }
+        let own = parts
+            .idle_pinned_bytes
+            .unwrap_or(0)
+            .saturating_add(parts.idle_cached_bytes.unwrap_or(0));
+        let kinds = [
+            (parts.idle_other_streams_bytes.unwrap_or(0), Waste::OtherStreams),
+            (parts.idle_other_pools_bytes.unwrap_or(0), Waste::OtherPools),
+            (parts.pending_bytes, Waste::Pending),
+            (parts.idle_unlocated_bytes, Waste::Unlocated),
+            (own, Waste::Pinned),
+        ];
+        kinds.into_iter().max_by_key(|kind| kind.0).unwrap_or((0, Waste::Unlocated))
+    }
+}
+
+fn idle_story(oom: &Oom) -> String {
+    let (bytes, waste) = Waste::of(oom);
+    let (idle, usable) = (size(bytes), oom.account.largest_usable_free_bytes);
+    match (waste, usable) {
+        (_, Some(usable))
+            if usable >= oom.request_bytes
+                && oom.request_bytes > 1 << 20
+                && oom.recorded_conf.is_some() =>
+        {
+            let conf = oom.recorded_conf.as_deref().unwrap_or_default();
+            let reason = if conf.contains("max_split_size_mb") {
+                "max_split_size_mb forbids splitting it"
+            } else if usable <= 2 << 20 {
+                "it is set aside for small requests"
+            } else {
+                "it came free only when the allocator waited for other streams, after which it \
+                 does not look again"
+            };
+            format!("A free block of {} was large enough, but {reason}.", size(usable))
+        }
+        (Waste::Pinned, Some(usable)) => {
+            format!(
+                "But {idle} lay idle between live blocks, in pieces of at most {}.",
+                size(usable)
+            )
+        }
+        (Waste::OtherStreams, _) => {
+            format!("But {idle} lay idle on other streams, which alone can use it.")
+        }
+        (Waste::OtherPools, _) if oom.private_pool.is_some() => {
+            format!("But {idle} lay idle outside the private pool, which cannot use or release it.")
+        }
+        (Waste::OtherPools, _) => {
+            format!("But {idle} lay idle in private pools, which keep it for themselves.")
+        }
+        (Waste::Pending, _) => {
+            format!("But {idle} had been freed and was still waiting for other streams.")
+        }
+        (Waste::Granularity, _) => {
+            format!("But the pool grows in steps larger than the {idle} that was free.")
+        }
+        _ => format!("But {idle} lay idle in the pool, and none of it served the request."),
+    }
+}
+
+fn fixes(oom: &Oom) -> String {
+    let Remedy { fixes, settings_tried, fits_without_cap, .. } = &oom.remedy;
+    let mut lines = Vec::new();
+    for fix in fixes.iter().take(MOST_FIXES) {
+        let spare = fix.headroom_bytes.map(|bytes| match bytes {
+            0 => "with nothing to spare".to_owned(),
+            _ => format!("{} to spare", size(bytes)),
+        });
+        let remarks: Vec<_> =
+            spare.into_iter().chain((!fix.proven).then(|| "unproven".to_owned())).collect();
+        let comment =
+            if remarks.is_empty() { String::new() } else { format!("  # {}", remarks.join(", ")) };
+        // A line to paste is never wrapped.
+        lines.push(format!(
+            "{}{}{comment}\n",
+            if lines.is_empty() { "Fix       " } else { MORE },
+            fix.line
+        ));
+    }
+    let mut say = |text: &str| {
+        lines.push(paragraph(if lines.is_empty() { "Fix       " } else { MORE }, text))
+    };
+    if *fits_without_cap == Some(true) {
+        say(
+            "Raise or remove torch.cuda.set_per_process_memory_fraction(): without that cap the replay gets past the request.",
+        );
+    }
+    let cannot_tell = oom.verdict.cause == Cause::Fragmented && !oom.remedy.replay_is_decisive;
+    match &oom.not_replayed {
+        Some(reason) => say(&format!("No settings were tried: {reason}.")),
+        None if fixes.iter().any(|fix| fix.proven) => say(
+            "In replay that gets past this request. The trace cannot show that the rest of the job fits.",
+        ),
+        None if cannot_tell || !fixes.is_empty() => {
+            say("The replay cannot show that a setting helps: it gets past the request under the \
+             recorded settings too, since the trace does not hold how the memory came to lie so. \
+             Record the history from the start of the job. Even then, a trace that stops here \
+             cannot show that the rest fits.")
+        }
+        None => say(&format!(
+            "No allocator setting gets past this request ({settings_tried} were replayed)."
+        )),
+    }
+    if !fixes.iter().any(|fix| fix.proven) {
+        shortfall(oom)
+            .into_iter()
+            .chain(advice(oom).map(str::to_owned))
+            .for_each(|text| say(&text));
+    }
+    lines.concat()
+}
+
+fn shortfall(oom: &Oom) -> Option<String> {
+    let least =
+        oom.verdict.must_free_bytes.map(|bytes| format!("At least {} must go", size(bytes)));
+    let Some(found) = &oom.remedy.shortfall else { return least.map(|text| text + ".") };
+    let mut replayed = format!("the replay gets past it with {} more room", size(found.bytes));
+    if Some(&found.conf) != oom.recorded_conf.as_ref() {
+        replayed += &format!(" under {}", found.conf);
+        replayed.extend(
+            found.as_recorded_bytes.map(|bytes| format!(", or {} as recorded", size(bytes))),
+        );
+    }
+    Some(match least {
+        Some(least) => format!("{least}; {replayed}."),
+        None => format!("About {} must go: {replayed}.", size(found.bytes)),
+    })
+}
+
+fn advice(oom: &Oom) -> Option<&'static str> {
+    Some(match (oom.verdict.cause, Waste::of(oom).1) {
+        (Cause::OutsidePool, _) => {
+            "See what else uses the device (nvidia-smi), or hold less in the pool."
+        }
+        (Cause::Fragmented, Waste::OtherStreams) => {
+            "Allocate on fewer streams, or free what pins their segments."
+        }
+        (Cause::Fragmented, Waste::OtherPools) if oom.private_pool.is_some() => {
+            "Call torch.cuda.empty_cache() before the private pool is used."
+        }
+        (Cause::Fragmented, Waste::OtherPools) => {
+            "Let graphs share one pool, or delete those that are no longer needed."
+        }
+        (Cause::Fragmented, _)
+            if oom.account.largest_usable_free_bytes >= Some(oom.request_bytes) =>
+        {
+            "The same request may succeed if it is tried again."
+        }
+        (Cause::Fragmented, Waste::Pinned) if !oom.account.pins.is_empty() => {
+            "Allocate the long-lived blocks that pin idle memory (below) earlier, or free them sooner."
+        }
+        _ => return None,
+    })
+}

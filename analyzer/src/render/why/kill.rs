@@ -1,0 +1,152 @@
+//! The last seconds of a process.
+
+use super::{account, heading, indented};
+use crate::analysis::outcome::Status;
+use crate::analysis::why::{Cause, Kill, Why};
+use crate::render::replay::paragraph;
+use crate::render::text::{Table, shorten};
+use crate::units::{duration, size};
+
+pub fn text(why: &Why, kill: &Kill) -> String {
+    let outcome = &why.outcome;
+    let title = match (&outcome.error_type, &outcome.ending) {
+        (Some(error), _) if outcome.status == Status::Oom && !outcome.oom_killed => {
+            format!(
+                "The process reported {}; the trace holds no failed allocation",
+                shorten(error, 60)
+            )
+        }
+        (_, Some(ending)) => format!("The process {ending}"),
+        (_, None) => "The trace holds samples only".to_owned(),
+    };
+    let when = [
+        kill.time_us.map(|us| format!("{} into the trace", duration(us))),
+        outcome.failed_step.map(|step| format!("step {step}")),
+        outcome.failed_phase_path.as_ref().map(|phase| format!("phase {}", shorten(phase, 120))),
+    ];
+    let when = when.into_iter().flatten().collect::<Vec<_>>().join(", ");
+    let mut out = heading(&title) + "\n";
+    if !when.is_empty() {
+        out += &paragraph("When      ", &when);
+    }
+    if let Some(message) = outcome.error_message.as_ref().filter(|_| outcome.status == Status::Oom)
+    {
+        out += &paragraph("Error     ", &shorten(message, 270));
+    }
+    let owner = if kill.limit_is_cgroup { "cgroup" } else { "machine" };
+    if let Some(bytes) = kill.limit_bytes {
+        let limit =
+            if kill.limit_is_cgroup { "the cgroup's limit" } else { "the machine's memory" };
+        out += &paragraph("Limit     ", &format!("{}, {limit}", size(bytes)));
+    }
+    out += &paragraph("Cause     ", &explanation(why, kill));
+
+    let pool = kill.pool.as_deref().unwrap_or("pool");
+    let (allocated, reserved, used) =
+        (format!(">{pool} allocated"), format!(">{pool} reserved"), format!(">{owner} used"));
+    let mut table = Table::new([">Time", &allocated, &reserved, ">RSS", &used]);
+    for reading in &kill.readings {
+        let sizes = [
+            reading.allocated_bytes,
+            reading.reserved_bytes,
+            reading.rss_bytes,
+            reading.used_bytes,
+        ];
+        let before_us = kill.time_us.zip(reading.time_us).map(|(end, own)| end.saturating_sub(own));
+        let time = before_us.map_or_else(String::new, |us| {
+            if us == 0 { "end".to_owned() } else { format!("-{}", duration(us)) }
+        });
+        table
+            .row([time].into_iter().chain(sizes.map(|bytes| bytes.map_or_else(String::new, size))));
+    }
+    if !table.is_empty() {
+        out += &format!("\nThe last seconds\n{}", indented(&table.without_empty_columns()));
+    }
+
+    let (live, idle) = (format!("live in {pool}"), format!("idle in {pool}, at most"));
+    let rest = if kill.pool.is_some() {
+        format!("this process, outside {pool}")
+    } else {
+        "this process".to_owned()
+    };
+    let others = format!("the rest of the {owner}: other processes, the kernel, cached files");
+    let rows = [
+        (kill.live_bytes, live.as_str()),
+        (kill.idle_bytes, &idle),
+        (kill.outside_pool_bytes, &rest),
+        (kill.other_processes_bytes, &others),
+    ];
+    if kill.outside_pool_bytes.is_some() {
+        let total_bytes = rows.iter().filter_map(|row| row.0).fold(0, u64::saturating_add);
+        out += &format!("\n{}", account::breakdown(total_bytes, " at the last sample", &rows));
+    }
+    if let Some(by) = kill.sites_by {
+        let same = kill
+            .grew
+            .iter()
+            .map(|site| (&site.name, site.bytes))
+            .eq(kill.holders.iter().map(|site| (&site.name, site.bytes)));
+        out += &account::sites(
+            "What grew in that time",
+            &kill.grew,
+            by,
+            kill.sites_are_estimated,
+            "+",
+        );
+        if !same {
+            out += &account::sites(
+                "Largest holders at the end",
+                &kill.holders,
+                by,
+                kill.sites_are_estimated,
+                "",
+            );
+        }
+    }
+    out
+}
+
+fn explanation(why: &Why, kill: &Kill) -> String {
+    let pool = kill.pool.as_deref().unwrap_or("the pool");
+    let bytes = |part: Option<u64>| part.unwrap_or(0);
+    let finding = match kill.cause {
+        Cause::Exhausted if kill.pool.is_none() => {
+            format!(
+                "Exhausted: the process itself held {}. Record with pools to see who holds it.",
+                size(bytes(kill.outside_pool_bytes))
+            )
+        }
+        Cause::Exhausted => format!(
+            "Exhausted: live blocks in {pool} came to {}, the largest part of the memory.",
+            size(bytes(kill.readings.last().and_then(|last| last.allocated_bytes)))
+        ),
+        Cause::Fragmented => format!(
+            "Fragmented: {pool} kept up to {} that was freed and not given back to the system.",
+            size(bytes(kill.idle_bytes))
+        ),
+        Cause::OutsidePool
+            if kill.pool.is_none() || kill.other_processes_bytes > kill.outside_pool_bytes =>
+        {
+            format!(
+                "Outside this process: others held {}.",
+                size(bytes(kill.other_processes_bytes))
+            )
+        }
+        Cause::OutsidePool => format!(
+            "Outside the pool: {} of the process's memory was not in {pool}. Look for mapped files, \
+             shared memory, and allocators that call mmap themselves.",
+            size(bytes(kill.outside_pool_bytes))
+        ),
+        Cause::Unknown if kill.outside_pool_bytes.is_none() => {
+            return "Unknown: the trace has no sample of the process's memory.".to_owned();
+        }
+        Cause::Unknown if why.outcome.status == Status::Oom => {
+            return "Unknown: the last sample was far below the limit. Memory filled after it, or \
+                    ran out against a limit that the trace does not show."
+                .to_owned();
+        }
+        Cause::Unknown => return "Nothing shows that memory ran out.".to_owned(),
+    };
+    let doubt = " Memory was nearly full, but the trace does not show that this ended the process.";
+    finding + if why.outcome.status == Status::Oom { "" } else { doubt }
+}

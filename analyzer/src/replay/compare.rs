@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::caching::{GRANULE_BYTES, Settings};
 use super::policy::Device;
-use super::run::{Outcome, Plan, Schedule};
+use super::run::{Outcome, Plan, Schedule, Start};
 use super::search::{lowest, precision_bytes};
 use super::{Fidelity, Replayer};
 use crate::scan::Progress;
@@ -141,12 +141,13 @@ impl Comparison {
 
         // Each distinct replay runs once: the baselines first, then the other settings.
         let relays = replayer.begins_mid_run() && confs.iter().any(|conf| conf.1 != recorded);
-        let mut jobs = vec![(&recorded, false)];
-        jobs.extend(relays.then_some((&recorded, true)));
-        jobs.extend(confs.iter().filter(|conf| conf.1 != recorded).map(|conf| (&conf.1, relays)));
+        let mut jobs = vec![(&recorded, Start::Recorded)];
+        jobs.extend(relays.then_some((&recorded, Start::Relaid)));
+        let start = if relays { Start::Relaid } else { Start::Recorded };
+        jobs.extend(confs.iter().filter(|conf| conf.1 != recorded).map(|conf| (&conf.1, start)));
         progress.expect(jobs.len() as u64);
-        let trials = jobs.par_iter().map(|&(settings, relay)| {
-            let plan = Plan { relay, ..replayer.plan(settings, devices) };
+        let trials = jobs.par_iter().map(|&(settings, start)| {
+            let plan = Plan { start, ..replayer.plan(settings, devices) };
             let found = replayer.trial(settings, plan, question.quick);
             progress.advance(1);
             found
@@ -209,7 +210,7 @@ impl Replayer {
             stopped_at_seq: outcome.stopped_at,
             failures_served: failures.filter(|failure| outcome.got_past(failure.event.seq)).count()
                 as u64,
-            relaid: plan.relay,
+            relaid: matches!(plan.start, Start::Relaid),
             is_recorded: *settings == self.recorded,
         };
         Ok((trial, outcome))

@@ -78,13 +78,16 @@ impl Fidelity {
         let infers = replayer.opening_was_inferred
             || (!has_segment_events(trace, pool) && followed.script.opening.extents.is_empty());
         let lacks = [
-            (infers, "segments (inferred from addresses)"),
-            (!trace.has(Columns::STREAM), "streams (one is assumed)"),
-            (!pool.has_request_sizes, "request sizes (block sizes stand in)"),
+            (infers, "segments are inferred from addresses"),
+            (!trace.has(Columns::STREAM), "one stream is assumed"),
+            (!pool.has_request_sizes, "block sizes stand in for requests"),
         ];
         let lacks: Vec<&str> = lacks.iter().filter(|lack| lack.0).map(|lack| lack.1).collect();
         if share.is_some() && !lacks.is_empty() {
-            doubt(Trust::Fair, format!("The trace has no {}.", lacks.join(", no ")));
+            doubt(
+                Trust::Fair,
+                format!("The trace holds less than a snapshot: {}.", lacks.join(", ")),
+            );
         }
         if followed.peak_unseen_bytes > 0 {
             let is_much = followed.peak_unseen_bytes > peak_bytes.unwrap_or(0) / 4;
@@ -122,6 +125,25 @@ impl Fidelity {
             );
         }
         let failures = replayer.limits.failures.len();
+        let last_room = replayer.limits.failures.last().and_then(|failure| failure.room);
+        if let Some(room) =
+            last_room.filter(|room| room.most_bytes - room.least_bytes > room.least_bytes / 100)
+        {
+            doubt(
+                Trust::Fair,
+                format!(
+                    "The trace puts the capacity only between {} and {}; the replay assumes the least.",
+                    size(room.least_bytes),
+                    size(room.most_bytes)
+                ),
+            );
+        }
+        let hit_unknown_limit = followed.partial_releases > 0 && replayer.limits.devices.is_empty();
+        if hit_unknown_limit {
+            let caveat = "The run released memory to make room, so it met a limit that the trace does not give.";
+            doubt(Trust::Fair, caveat.into());
+        }
+        let peak_bytes = peak_bytes.filter(|_| !hit_unknown_limit);
         let replayed_bytes = baseline.peak_reserved_bytes;
         if baseline.stopped_at.is_some() || baseline.refused.len() != failures {
             let caveat = "Under the recorded settings, the replay does not fail where the run did.";

@@ -2,8 +2,7 @@
 //!
 //! Getting past it proves little if the recorded settings do so too in the same kind of replay, as
 //! happens when a re-laid start has wiped out the fragmentation. A setting then counts only if it
-//! also works from the recorded layout. Expandable segments cannot start from that, so they are
-//! offered as unproven.
+//! also works with the recorded gaps kept.
 
 use std::cmp::Reverse;
 
@@ -11,9 +10,9 @@ use poolscope_schema::note::Pool;
 use rayon::prelude::*;
 use serde::Serialize;
 
-use super::caching::Settings;
-use super::policy::Device;
-use super::run::{Outcome, Plan};
+use super::caching::{Settings, as_expandable};
+use super::policy::{Device, Layout};
+use super::run::{Outcome, Plan, Start};
 use super::search::{lowest, precision_bytes};
 use super::{Failure, Fidelity, Replayer};
 use crate::Result;
@@ -30,13 +29,15 @@ pub struct Remedies {
     /// The recorded settings without a cap that the program set by a call.
     uncapped: Option<Outcome>,
     others: Vec<Alternative>,
+    /// The opening state, as expandable segments.
+    joined: Layout,
 }
 
 struct Alternative {
     settings: Settings,
     outcome: Outcome,
-    /// From the recorded layout, if the history begins mid-run and the settings can take that over.
-    switched: Option<Outcome>,
+    /// With the recorded gaps kept, if the history begins mid-run.
+    with_gaps: Option<Outcome>,
 }
 
 /// What can be done about one failure.
@@ -44,6 +45,8 @@ struct Alternative {
 pub struct Remedy {
     /// Most headroom first.
     pub fixes: Vec<Fix>,
+    /// Without fixes: expandable segments, if they got past it in a replay that proves nothing.
+    pub unproven_fix: Option<Fix>,
     pub settings_tried: usize,
     /// False if the recorded settings get past the request too, so that replays cannot tell.
     pub replay_is_decisive: bool,
@@ -60,7 +63,6 @@ pub struct Fix {
     pub line: String,
     /// How much more memory could have been in use, all along, with the request still served.
     pub headroom_bytes: Option<u64>,
-    pub proven: bool,
 }
 
 /// The least extra room with which a replay got past the request.
@@ -84,7 +86,7 @@ impl Remedies {
         let baseline = replayer.run(recorded, plan)?;
         let mid_run = replayer.begins_mid_run();
         let control = if mid_run {
-            replayer.run(recorded, Plan { relay: true, ..plan })?
+            replayer.run(recorded, Plan { start: Start::Relaid, ..plan })?
         } else {
             baseline.clone()
         };
@@ -95,15 +97,17 @@ impl Remedies {
         let uncapped =
             (lifted != devices).then(|| replayer.run(recorded, Plan { devices: &lifted, ..plan }));
 
+        let script = &replayer.followed.script;
+        let joined = as_expandable(&script.opening, &script.lanes);
         let candidates = replayer.candidates();
         progress.expect(candidates.len() as u64 - 1);
         let others = candidates.into_par_iter().skip(1).map(|settings| {
-            let can_switch =
-                mid_run && settings.expandable_segments == recorded.expandable_segments;
-            let switched = can_switch.then(|| replayer.run(&settings, plan)).transpose()?;
+            let start = start_with_gaps(recorded, &settings, &joined).filter(|_| mid_run);
+            let with_gaps =
+                start.map(|start| replayer.run(&settings, Plan { start, ..plan })).transpose()?;
             let outcome = replayer.run(&settings, replayer.plan(&settings, devices))?;
             progress.advance(1);
-            Ok(Alternative { settings, outcome, switched })
+            Ok(Alternative { settings, outcome, with_gaps })
         });
         Ok(Remedies {
             others: others.collect::<Result<_>>()?,
@@ -112,6 +116,7 @@ impl Remedies {
             replayer,
             baseline,
             control,
+            joined,
         })
     }
 
@@ -121,24 +126,34 @@ impl Remedies {
         let reproduced = !self.baseline.got_past(seq);
         let decisive = reproduced && !self.control.got_past(seq);
         let passing = self.others.par_iter().filter(|other| other.outcome.got_past(seq));
-        let fixes = passing.filter_map(|Alternative { settings, switched, .. }| {
-            let switches = reproduced && switched.as_ref().is_some_and(|run| run.got_past(seq));
-            let expands = settings.expandable_segments && !recorded.expandable_segments;
-            let plan = self.plan(settings, seq);
-            let plan = Plan { relay: plan.relay && !switches, ..plan };
-            (decisive || switches || expands).then(|| {
+        let fixes = passing.filter_map(|Alternative { settings, with_gaps, .. }| {
+            let with_gaps = with_gaps.as_ref().filter(|run| reproduced && run.got_past(seq));
+            let mut plan = self.plan(settings, seq);
+            if with_gaps.is_some() {
+                plan.start = start_with_gaps(recorded, settings, &self.joined)?;
+            }
+            (decisive || with_gaps.is_some()).then(|| {
                 let spare =
                     if measure { self.least_spare(settings, plan, failure, true)? } else { None };
-                Ok(self.fix(settings, spare.map(i64::unsigned_abs), decisive || switches))
+                Ok(self.fix(settings, spare.map(i64::unsigned_abs)))
             })
         });
         let mut fixes: Vec<Fix> = fixes.collect::<Result<_>>()?;
         let all = fixes.clone();
         fixes.retain(|fix| !all.iter().any(|other| other.makes_needless(fix)));
-        fixes.sort_by_key(|fix| Reverse((fix.proven, fix.headroom_bytes)));
+        fixes.sort_by_key(|fix| Reverse(fix.headroom_bytes));
+        let expands = |other: &&Alternative| {
+            other.settings.expandable_segments && !recorded.expandable_segments
+        };
+        let unproven = self
+            .others
+            .iter()
+            .find(expands)
+            .filter(|other| fixes.is_empty() && other.outcome.got_past(seq));
         let wanted = measure && reproduced && fixes.is_empty();
         Ok(Remedy {
             fixes,
+            unproven_fix: unproven.map(|other| self.fix(&other.settings, None)),
             settings_tried: self.others.len(),
             replay_is_decisive: decisive,
             fits_without_cap: self.uncapped.as_ref().map(|run| run.got_past(seq)),
@@ -196,7 +211,7 @@ impl Remedies {
         Ok(lowest(failing, guess, works)?.map(|units| units.saturating_mul(unit as i64)))
     }
 
-    fn fix(&self, settings: &Settings, headroom_bytes: Option<u64>, proven: bool) -> Fix {
+    fn fix(&self, settings: &Settings, headroom_bytes: Option<u64>) -> Fix {
         let recorded = &self.replayer.recorded;
         let mut conf = settings.to_string();
         if recorded.memory_fraction.is_some() && settings.memory_fraction.is_none() {
@@ -212,7 +227,20 @@ impl Remedies {
             list if list.contains('[') => format!("export {variable}='{list}'"),
             plain => format!("export {variable}={plain}"),
         };
-        Fix { conf, line, headroom_bytes, proven }
+        Fix { conf, line, headroom_bytes }
+    }
+}
+
+/// How `settings` can start with the recorded gaps kept. Ordinary segments cannot be made of pages.
+fn start_with_gaps<'a>(
+    recorded: &Settings,
+    settings: &Settings,
+    joined: &'a Layout,
+) -> Option<Start<'a>> {
+    match (recorded.expandable_segments, settings.expandable_segments) {
+        (false, true) => Some(Start::From(joined)),
+        (true, false) => None,
+        _ => Some(Start::Recorded),
     }
 }
 

@@ -12,7 +12,7 @@ use super::follow::{Followed, MAX_LANES, follow};
 use super::opening::Opening;
 use super::policy::Device;
 use super::room::Limits;
-use super::run::{Outcome, Plan, run};
+use super::run::{Outcome, Plan, Start, run};
 use crate::trace::Trace;
 use crate::{Error, Result};
 
@@ -117,7 +117,8 @@ impl Replayer {
     /// A whole replay, in which the opening state is re-laid unless the settings are the recorded.
     pub(super) fn plan<'a>(&self, settings: &Settings, devices: &'a [(u64, Device)]) -> Plan<'a> {
         let relay = self.begins_mid_run() && *settings != self.recorded;
-        Plan { devices, spare_bytes: 0, relay, last_seq: u64::MAX }
+        let start = if relay { Start::Relaid } else { Start::Recorded };
+        Plan { devices, spare_bytes: 0, start, last_seq: u64::MAX }
     }
 
     pub(super) fn run(&self, settings: &Settings, plan: Plan) -> Result<Outcome> {

@@ -8,13 +8,22 @@ use super::script::{Action, Script, Step};
 /// The device from each sequence id on, in rising order. The first holds from the start.
 pub type Schedule = [(u64, Device)];
 
+/// What becomes of the blocks that were live when the history began.
+#[derive(Debug, Clone, Copy)]
+pub enum Start<'a> {
+    Recorded,
+    /// They are allocated afresh.
+    Relaid,
+    /// They take the places that this gives them.
+    From(&'a Layout),
+}
+
 #[derive(Debug, Clone, Copy)]
 pub struct Plan<'a> {
     pub devices: &'a Schedule,
     /// Added to the room on every device.
     pub spare_bytes: i64,
-    /// Allocate the opening blocks afresh, instead of taking over their recorded places.
-    pub relay: bool,
+    pub start: Start<'a>,
     /// The last event to run.
     pub last_seq: u64,
 }
@@ -57,7 +66,7 @@ pub fn run<P: Policy>(
     script.lanes.iter().for_each(|&lane| policy.add_lane(lane));
     policy.set_device(first.1, plan.spare_bytes);
     policy.set_unseen(script.unseen_bytes);
-    let opened = open(script, policy, plan.relay) && make_room(policy);
+    let opened = open(script, policy, plan.start) && make_room(policy);
     let Usage { driver_calls: calls_before, flushes: flushes_before, reserved_bytes, .. } =
         policy.usage();
     outcome.peak_reserved_bytes = reserved_bytes;
@@ -115,10 +124,15 @@ fn take(step: &Step, policy: &mut impl Policy, outcome: &mut Outcome) -> bool {
     true
 }
 
-fn open(script: &Script, policy: &mut impl Policy, relay: bool) -> bool {
+fn open(script: &Script, policy: &mut impl Policy, start: Start) -> bool {
     let opening = &script.opening;
-    if !relay {
-        policy.restore(opening);
+    let laid = match start {
+        Start::Recorded => Some(opening),
+        Start::From(layout) => Some(layout),
+        Start::Relaid => None,
+    };
+    if let Some(layout) = laid {
+        policy.restore(layout);
         return true;
     }
     // A private pool stays as it was: what looks idle in it may be a graph's working memory.

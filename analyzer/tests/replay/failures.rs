@@ -8,13 +8,13 @@ use crate::job::{Form, Job, why};
 
 const EXPANDABLE: &str = "expandable_segments:True";
 
-/// Explains the program's last failure, and holds every proven fix to its promise.
+/// Explains the program's last failure, and holds every fix to its promise.
 fn explain(conf: &str, capacity_mib: u64, program: impl Fn(&mut Job)) -> (Oom, String) {
     let job = Job::run(conf, capacity_mib, &program);
     assert!(job.last_request_failed());
     let (mut report, text) = why(&job.trace(Form::Snapshot), &Request::default());
     let oom = report.ooms.pop().unwrap();
-    for fix in oom.remedy.fixes.iter().filter(|fix| fix.proven) {
+    for fix in &oom.remedy.fixes {
         assert!(!Job::run(&fix.conf, capacity_mib, &program).last_request_failed(), "{}", fix.conf);
         assert!(text.contains("cannot show that the rest"));
     }
@@ -69,8 +69,8 @@ fn pinned_segments_are_named_and_cured() {
     assert!(text.contains("export PYTORCH_CUDA_ALLOC_CONF="));
     for fix in &oom.remedy.fixes {
         let spare_mib = fix.headroom_bytes.unwrap() / MIB;
-        assert!(!Job::run(&fix.conf, 1000 - spare_mib, program).last_request_failed());
-        assert!(Job::run(&fix.conf, 998 - spare_mib, program).last_request_failed());
+        assert_eq!(Job::run(&fix.conf, 1000 - spare_mib, program).failures, 0);
+        assert_ne!(Job::run(&fix.conf, 998 - spare_mib, program).failures, 0);
     }
 }
 
@@ -233,7 +233,18 @@ fn a_memory_fraction_is_recognised_whether_stated_or_not() {
         (called.verdict.cause, called.verdict.capped, confs(&called)),
         (Cause::Exhausted, true, vec![])
     );
-    assert!(!called.verdict.cause_is_certain && text.contains("set_per_process_memory_fraction"));
+    assert!(
+        called.remedy.fits_without_cap == Some(true)
+            && text.contains("set_per_process_memory_fraction")
+    );
+
+    // The cap lies between 400 and 700 MiB, and 500 are needed.
+    let (open, _) = explain("default", 1000, |job| {
+        job.set_device(|device| device.limit_bytes = Some(600 * MIB));
+        checkerboard(job);
+        job.take(300);
+    });
+    assert_eq!((open.verdict.cause, open.verdict.cause_is_certain), (Cause::Unknown, false));
 }
 
 #[test]
@@ -261,8 +272,19 @@ fn a_re_laid_start_is_not_mistaken_for_a_fix() {
         job.take(200);
     });
     assert_eq!(oom.verdict.cause, Cause::Fragmented);
-    assert!(!oom.remedy.replay_is_decisive && oom.remedy.fixes.iter().all(|fix| !fix.proven));
-    assert!(text.contains("cannot show that a setting helps"));
+    assert!(!oom.remedy.replay_is_decisive && confs(&oom).is_empty());
+    assert_eq!(oom.remedy.unproven_fix.unwrap().conf, EXPANDABLE);
+    assert!(text.contains("No setting is shown to help"));
+}
+
+#[test]
+fn a_fix_that_works_with_the_old_gaps_kept_needs_no_history() {
+    let (oom, _) = explain("default", 1000, |job| {
+        pin_segments(job, 8);
+        job.begin_history();
+        job.take(300);
+    });
+    assert_eq!((oom.remedy.replay_is_decisive, confs(&oom)), (false, vec![EXPANDABLE]));
 }
 
 #[test]

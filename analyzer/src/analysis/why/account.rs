@@ -5,10 +5,11 @@ use poolscope_schema::note::Pool;
 use serde::Serialize;
 
 use super::Parts;
+use crate::Result;
 use crate::analysis::moment::Moment;
 use crate::analysis::phases::{self, SpanIndex};
 use crate::analysis::sites::{Frame, Site, Stacks};
-use crate::analysis::state::{Layout, States, totals_before};
+use crate::analysis::state::{Layout, States};
 use crate::analysis::top::{self, By, Top};
 use crate::trace::Trace;
 
@@ -79,14 +80,16 @@ impl<'a> Accountant<'a> {
         next_seq: u64,
         event: Option<&Event>,
         details: Option<Moment>,
-    ) -> Account {
+    ) -> Result<Account> {
         let (trace, meta) = (self.trace, self.trace.meta());
-        let state =
-            self.states.at(next_seq).map_err(|error| self.remarks.push(error.to_string())).ok();
-        let totals = (event.map(|event| event.totals))
-            .or(state.as_ref().map(|state| state.totals))
-            .or_else(|| totals_before(trace, self.pool.id, next_seq))
-            .unwrap_or_default();
+        let (totals, state) = match (self.states.at(next_seq), event) {
+            (Ok(state), _) => (state.totals, Some(state)),
+            (Err(error), Some(event)) => {
+                self.remarks.push(error.to_string());
+                (event.totals, None)
+            }
+            (Err(error), None) => return Err(error),
+        };
         let layout = state.as_ref().and_then(|state| state.layout());
         let seq = next_seq.checked_sub(1);
         let span = seq.and_then(|seq| self.spans.at(seq, event.and_then(|event| event.thread)));
@@ -113,7 +116,7 @@ impl<'a> Accountant<'a> {
             parts: Parts::of_pool(self.pool, totals, state.as_ref(), layout.as_ref(), event),
             ..Default::default()
         };
-        let Some(at) = details.filter(|_| state.is_some()) else { return account };
+        let Some(at) = details.filter(|_| state.is_some()) else { return Ok(account) };
         if let Ok(top) = Top::of(
             trace,
             self.pool.id,
@@ -124,7 +127,7 @@ impl<'a> Accountant<'a> {
             self.remarks.extend(top.remarks);
         }
         account.pins = layout.map_or_else(Vec::new, |layout| pins(trace, &layout));
-        account
+        Ok(account)
     }
 }
 

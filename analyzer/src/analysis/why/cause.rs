@@ -48,7 +48,7 @@ pub struct Verdict {
     pub capped: bool,
     /// The whole device, if that is known.
     pub device_bytes: Option<u64>,
-    /// At least this much must go, whatever the settings.
+    /// At least this much of the demand must go.
     pub must_free_bytes: Option<u64>,
 }
 
@@ -84,7 +84,7 @@ impl Verdict {
         let demand_bytes = self.demand_bytes;
         (self.capacity_bytes, self.capacity_at_most_bytes) = (Some(least_bytes), Some(most_bytes));
         self.capped = room.is_some_and(|room| room.capped);
-        self.must_free_bytes = demand_bytes.checked_sub(most_bytes).filter(|&bytes| bytes > 0);
+        self.must_free_bytes = demand_bytes.checked_sub(most_bytes).filter(|&bytes| bytes > 1);
         self.cause_is_certain = demand_bytes <= least_bytes || demand_bytes > most_bytes;
         let place = demand_bytes.saturating_sub(least_bytes) as f64
             / most_bytes.saturating_sub(least_bytes).max(1) as f64;

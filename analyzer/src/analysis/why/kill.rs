@@ -10,7 +10,7 @@ use super::cause::host_limit;
 use crate::analysis::moment::Moment;
 use crate::analysis::outcome::{self, Outcome};
 use crate::analysis::sites::Site;
-use crate::analysis::state::totals_before;
+use crate::analysis::state::States;
 use crate::analysis::top::{self, By, Top};
 use crate::trace::{At, Trace};
 
@@ -87,10 +87,11 @@ impl Kill {
             limit_is_cgroup: meta.samples.iter().any(is_limit),
             ..Default::default()
         };
-        kill.read_samples(trace, pool);
+        let mut states = pool.map(|pool| States::new(trace, pool.id));
+        kill.read_samples(trace, &mut states);
         let sampled = kill.readings.last().copied().unwrap_or_default();
         let end =
-            reading(trace, pool, At { seq: trace.end_seq(), time_us: last_event_us, thread: None });
+            reading(&mut states, At { seq: trace.end_seq(), time_us: last_event_us, thread: None });
         if end.allocated_bytes.is_some() && (end.seq > sampled.seq || kill.readings.is_empty()) {
             kill.readings.push(Reading { time_us: end.time_us.max(sampled.time_us), ..end });
         }
@@ -101,7 +102,7 @@ impl Kill {
         kill
     }
 
-    fn read_samples(&mut self, trace: &Trace, pool: Option<&Pool>) {
+    fn read_samples(&mut self, trace: &Trace, states: &mut Option<States>) {
         // A sample taken after the kill shows a process that is already gone.
         let samples = &trace.meta().samples;
         let alive =
@@ -122,7 +123,7 @@ impl Kill {
             self.readings.push(Reading {
                 rss_bytes: sample.rss_bytes,
                 used_bytes,
-                ..reading(trace, pool, *at)
+                ..reading(states, *at)
             });
         }
     }
@@ -193,8 +194,9 @@ impl Kill {
     }
 }
 
-fn reading(trace: &Trace, pool: Option<&Pool>, at: At) -> Reading {
-    let totals = pool.and_then(|pool| totals_before(trace, pool.id, at.seq));
+fn reading(states: &mut Option<States>, at: At) -> Reading {
+    let totals =
+        states.as_mut().and_then(|states| states.at(at.seq).ok()).map(|state| state.totals);
     Reading {
         seq: at.seq,
         time_us: at.time_us,

@@ -106,7 +106,10 @@ impl Why {
             why.kill = Some(Kill::of(trace, request.pool, &why.outcome, &mut why.remarks));
         }
         let pool = request.pool.map_or_else(|| outcome::main_pool(trace), |id| meta.pool(id));
-        if why.ooms.is_empty() && !oom_killed {
+        let is_told = |pool: &Pool| {
+            why.kill.as_ref().is_some_and(|kill| kill.pool.as_ref() == Some(&pool.name))
+        };
+        if why.ooms.is_empty() && !oom_killed && !pool.is_some_and(is_told) {
             match pool {
                 Some(pool) => why.peak = Some(why.account_for_peak(trace, pool, request)?),
                 None if why.kill.is_none() && !meta.samples.is_empty() => {
@@ -205,7 +208,7 @@ impl Why {
         let stacks = Stacks::resolve(trace, event.and_then(|event| event.stack));
         let mut accountant = Accountant::new(trace, pool, &stacks);
         let total_bytes = Limits::of(trace, pool, None, request.device_bytes).total_bytes;
-        let mut account = accountant.account(position.next_seq, event.as_ref(), Some(moment));
+        let mut account = accountant.account(position.next_seq, event.as_ref(), Some(moment))?;
         check_device(request, account.reserved_bytes.unwrap_or(account.allocated_bytes))?;
         account.parts.add_rest(total_bytes);
         account.moment = position.description;
@@ -265,7 +268,7 @@ impl<'a> Case<'a> {
             event.seq.saturating_add(1),
             Some(event),
             detailed.then_some(moment),
-        );
+        )?;
         let verdict = Verdict::of(trace, self.pool, failure, self.limits.total_bytes);
         account.parts.add_device(failure, self.limits.total_bytes);
         account.moment = format!("failed allocation {number}");

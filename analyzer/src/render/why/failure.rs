@@ -15,7 +15,7 @@ pub fn text(why: &Why, oom: &Oom) -> String {
     let cause = match verdict.cause {
         Cause::Exhausted => "exhausted",
         Cause::Fragmented => "fragmented",
-        Cause::OutsidePool => "short of memory that was taken outside the pool",
+        Cause::OutsidePool => "crowded out by memory outside the pool",
         Cause::Unknown => "of unknown cause",
     };
     let probably =
@@ -62,7 +62,12 @@ fn explanation(oom: &Oom) -> String {
         {
             format!("The request alone is larger than {room}. Check the shape that it comes from.")
         }
-        Cause::Exhausted => format!("{demand}, more than {room}."),
+        Cause::Exhausted => match (parts.rounding_bytes, oom.verdict.must_free_bytes) {
+            (Some(rounding), Some(over)) if rounding >= over => {
+                format!("{demand}, more than {room}. But {} of it is rounding.", size(rounding))
+            }
+            _ => format!("{demand}, more than {room}."),
+        },
         Cause::Fragmented => format!("{demand}, within {room}. {}", idle_story(oom)),
         Cause::OutsidePool => {
             let taken = match (oom.verdict.device_bytes, parts.outside_pool_bytes) {
@@ -96,10 +101,10 @@ fn room(verdict: &Verdict) -> Option<String> {
     let (least, most) =
         (mebibytes(verdict.capacity_bytes?), mebibytes(verdict.capacity_at_most_bytes?));
     Some(match (least == most, verdict.capped) {
-        (true, false) => format!("the {least} that the pool could have"),
+        (true, false) => format!("the {least} available"),
         (true, true) => format!("the {least} that the memory fraction allows"),
-        (false, false) => format!("the pool's capacity, which was between {least} and {most}"),
-        (false, true) => format!("the cap that a memory fraction set, between {least} and {most}"),
+        (false, false) => format!("the capacity (at least {least}, and below {most})"),
+        (false, true) => format!("the memory fraction's cap (at least {least}, and below {most})"),
     })
 }
 
@@ -181,55 +186,51 @@ fn idle_story(oom: &Oom) -> String {
 }
 
 fn fixes(oom: &Oom) -> String {
-    let Remedy { fixes, settings_tried, fits_without_cap, .. } = &oom.remedy;
-    let mut lines = Vec::new();
-    for fix in fixes.iter().take(MOST_FIXES) {
-        let spare = fix.headroom_bytes.map(|bytes| match bytes {
-            0 => "with nothing to spare".to_owned(),
-            _ => format!("{} to spare", size(bytes)),
-        });
-        let remarks: Vec<_> =
-            spare.into_iter().chain((!fix.proven).then(|| "unproven".to_owned())).collect();
-        let comment =
-            if remarks.is_empty() { String::new() } else { format!("  # {}", remarks.join(", ")) };
-        // A line to paste is never wrapped.
-        lines.push(format!(
-            "{}{}{comment}\n",
-            if lines.is_empty() { "Fix       " } else { MORE },
-            fix.line
-        ));
-    }
-    let mut say = |text: &str| {
-        lines.push(paragraph(if lines.is_empty() { "Fix       " } else { MORE }, text))
+    let Remedy { fixes, unproven_fix, settings_tried, .. } = &oom.remedy;
+    // A line to paste is never wrapped.
+    let paste = |line: &str, remark: Option<String>| {
+        format!(
+            "{MORE}{line}{}\n",
+            remark.map_or_else(String::new, |remark| format!("  # {remark}"))
+        )
     };
-    if *fits_without_cap == Some(true) {
-        say(
-            "Raise or remove torch.cuda.set_per_process_memory_fraction(): without that cap the replay gets past the request.",
+    let say = |text: &str| paragraph(MORE, text);
+    let mut out = String::new();
+    for fix in fixes.iter().take(MOST_FIXES) {
+        let spare = |bytes| if bytes == 0 { "nothing".to_owned() } else { size(bytes) };
+        out +=
+            &paste(&fix.line, fix.headroom_bytes.map(|bytes| format!("{} to spare", spare(bytes))));
+    }
+    let uncaps = oom.remedy.fits_without_cap == Some(true);
+    if uncaps {
+        out += &say(
+            "Raise the cap that torch.cuda.set_per_process_memory_fraction() sets, or remove it.",
         );
     }
-    let cannot_tell = oom.verdict.cause == Cause::Fragmented && !oom.remedy.replay_is_decisive;
-    match &oom.not_replayed {
-        Some(reason) => say(&format!("No settings were tried: {reason}.")),
-        None if fixes.iter().any(|fix| fix.proven) => say(
-            "In replay that gets past this request. The trace cannot show that the rest of the job fits.",
-        ),
-        None if cannot_tell || !fixes.is_empty() => {
-            say("The replay cannot show that a setting helps: it gets past the request under the \
-             recorded settings too, since the trace does not hold how the memory came to lie so. \
-             Record the history from the start of the job. Even then, a trace that stops here \
-             cannot show that the rest fits.")
-        }
-        None => say(&format!(
-            "No allocator setting gets past this request ({settings_tried} were replayed)."
-        )),
+    if uncaps || !fixes.is_empty() {
+        out += &say(
+            "That gets past this request in replay; the trace cannot show that the rest fits.",
+        );
+    } else {
+        out += &say(&match &oom.not_replayed {
+            Some(reason) => format!("No settings were tried: {reason}."),
+            None if oom.remedy.replay_is_decisive || oom.verdict.cause != Cause::Fragmented => {
+                format!(
+                    "No allocator setting gets past this request ({settings_tried} were replayed)."
+                )
+            }
+            None => "No setting is shown to help. The trace does not hold how the memory came to \
+                     lie as it did: record a snapshot's history from the start of the job."
+                .to_owned(),
+        });
+        out.extend(
+            unproven_fix
+                .iter()
+                .map(|fix| paste(&fix.line, Some("unproven, but worth a try".to_owned()))),
+        );
+        out.extend(shortfall(oom).as_deref().into_iter().chain(advice(oom)).map(say));
     }
-    if !fixes.iter().any(|fix| fix.proven) {
-        shortfall(oom)
-            .into_iter()
-            .chain(advice(oom).map(str::to_owned))
-            .for_each(|text| say(&text));
-    }
-    lines.concat()
+    out.replacen(MORE, "Fix       ", 1)
 }
 
 fn shortfall(oom: &Oom) -> Option<String> {

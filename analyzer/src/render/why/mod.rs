@@ -61,7 +61,7 @@ fn failures(why: &Why) -> String {
     let several_pools = why.ooms.iter().any(|oom| oom.account.pool != why.ooms[0].account.pool);
     let shown = &why.ooms[why.ooms.len().saturating_sub(MOST_ROWS)..];
     for oom in shown {
-        let fix = oom.remedy.fixes.iter().find(|fix| fix.proven);
+        let fix = oom.remedy.fixes.first();
         table.row([
             count(oom.number),
             oom.account.seq.map_or_else(String::new, count),

@@ -57,7 +57,7 @@ impl Driver {
 
     /// The addresses that an expandable segment sets aside.
     pub fn range_bytes(&self, page_bytes: u64) -> u64 {
-        let total = self.device.total_bytes.saturating_add_signed(self.spare_bytes.max(0));
+        let total = self.device.total_bytes.saturating_add_signed(self.spare_bytes);
         let total = total.clamp(1, 1 << 56);
         (total + total / 8).next_multiple_of(page_bytes)
     }

@@ -8,6 +8,7 @@ mod forced;
 mod free_list;
 mod growth;
 mod heap;
+mod joined;
 mod release;
 mod settings;
 
@@ -18,6 +19,7 @@ pub use driver::DriverCall;
 pub use forced::Choice;
 pub use heap::TieBreak;
 use heap::{ArenaId, BlockId, Heap, NO_BLOCK, State};
+pub use joined::as_expandable;
 pub use settings::{GRANULE_BYTES, MIB, SMALL_REQUEST_BYTES, Settings, SettingsError};
 
 use super::policy::{Device, Extent, Lane, LaneId, Layout, Policy, Request, Slot, Usage};

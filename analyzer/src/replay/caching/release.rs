@@ -2,7 +2,7 @@
 
 use super::Caching;
 use super::heap::{ArenaId, BlockId, State};
-use crate::replay::policy::{Extent, Lane, LaneId};
+use crate::replay::policy::{Extent, Lane, LaneId, Request};
 
 impl Caching {
     /// What a flush would give back now, pending frees apart.
@@ -40,8 +40,7 @@ impl Caching {
         if !self.driver.would_pass(goal_bytes, 0) {
             return;
         }
-        let mut idle = self.free_blocks(&self.lanes_where(|pool| pool.is_none()), false);
-        idle.retain(|&id| self.heap[id].is_whole_segment() && !self.heap[id].expandable);
+        let mut idle = self.garbage();
         while !idle.is_empty() && self.driver.would_pass(goal_bytes, 0) {
             let age =
                 |id: &BlockId| u64::from(self.heap.searches.wrapping_sub(self.heap[*id].freed_at));
@@ -54,25 +53,62 @@ impl Caching {
 
     /// Releases blocks too large to split. True if they add up to the request.
     pub(super) fn release_oversize(&mut self, arena: ArenaId, size_bytes: u64) -> bool {
-        let Some(max_split) = self.settings.max_split_bytes else { return false };
+        let (blocks, are_enough) = self.oversize(arena, size_bytes);
+        blocks.into_iter().for_each(|id| self.release_segment(id));
+        are_enough
+    }
+
+    /// True if the steps before a flush are sure to make room for a request that missed the cache.
+    pub fn avoids_flush(&self, request: Request, room_bytes: u64) -> bool {
+        let (arena, size_bytes) = self.classify(request);
+        let reserved_bytes = self.driver.reserved_bytes();
+        let without = |ids: &[BlockId]| {
+            ids.iter()
+                .fold(reserved_bytes, |left, &id| left.saturating_sub(self.heap[id].size_bytes))
+        };
+        let after_oversize = Some(self.oversize(arena, size_bytes))
+            .filter(|found| found.1)
+            .map(|found| without(&found.0));
+        let after_garbage = (self.settings.garbage_collection_threshold)
+            .filter(|_| self.settings.memory_fraction.is_some())
+            .map(|threshold| without(&self.garbage()).max((threshold * room_bytes as f64) as u64));
+        let growth_bytes = self.settings.segment_bytes(size_bytes);
+        after_oversize
+            .into_iter()
+            .chain(after_garbage)
+            .any(|left| left.saturating_add(growth_bytes) <= room_bytes)
+    }
+
+    fn oversize(&self, arena: ArenaId, size_bytes: u64) -> (Vec<BlockId>, bool) {
+        let Some(max_split) = self.settings.max_split_bytes else { return (Vec::new(), false) };
         let goal_bytes = size_bytes.max(max_split);
         let free = &self.heap.arena(arena).free;
-        let can_go = |id: BlockId| !self.heap[id].expandable && self.heap[id].is_whole_segment();
-        if let Some(enough) = free.best_fit(goal_bytes).filter(|entry| can_go(entry.id)) {
-            self.release_segment(enough.id);
-            return true;
+        if let Some(enough) =
+            free.best_fit(goal_bytes).filter(|entry| self.is_spare_segment(entry.id))
+        {
+            return (vec![enough.id], true);
         }
-        let oversize = free.iter().rev().take_while(|entry| entry.size_bytes >= max_split);
-        let smaller = oversize.filter(|entry| entry.size_bytes < goal_bytes && can_go(entry.id));
-        let mut released_bytes = 0;
-        for entry in smaller.collect::<Vec<_>>() {
-            self.release_segment(entry.id);
-            released_bytes += entry.size_bytes;
-            if released_bytes >= goal_bytes {
-                return true;
+        let (mut blocks, mut bytes) = (Vec::new(), 0);
+        for entry in free.iter().rev().take_while(|entry| entry.size_bytes >= max_split) {
+            if bytes < goal_bytes
+                && entry.size_bytes < goal_bytes
+                && self.is_spare_segment(entry.id)
+            {
+                blocks.push(entry.id);
+                bytes += entry.size_bytes;
             }
         }
-        false
+        (blocks, bytes >= goal_bytes)
+    }
+
+    fn garbage(&self) -> Vec<BlockId> {
+        let mut idle = self.free_blocks(&self.lanes_where(|pool| pool.is_none()), false);
+        idle.retain(|&id| self.is_spare_segment(id));
+        idle
+    }
+
+    fn is_spare_segment(&self, free: BlockId) -> bool {
+        self.heap[free].is_whole_segment() && !self.heap[free].expandable
     }
 
     fn release_segment(&mut self, id: BlockId) {

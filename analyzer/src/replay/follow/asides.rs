@@ -26,32 +26,45 @@ impl Follower<'_> {
             asides.split_at(asides.iter().rposition(|a| !is_reserve(a)).map_or(0, |at| at + 1));
         let released = before.iter().any(|aside| matches!(aside, Aside::Released(_)));
         let reserved_before = self.model.usage().reserved_bytes.saturating_add(self.unseen_bytes);
-        let missed = !matches!(self.model.choose(request), Choice::Cached { .. });
-        let may_flush = self.found.script.lanes[usize::from(request.lane)].private_pool.is_none();
+        let room_bytes = self.room_bytes();
+        // The allocator releases memory itself only on its way to getting more.
+        let could_be_forced = (failed || (released && !growth.is_empty()))
+            && !matches!(self.model.choose(request), Choice::Cached { .. })
+            && self.found.script.lanes[usize::from(request.lane)].private_pool.is_none();
+        let avoids_flush = could_be_forced
+            && room_bytes.is_some_and(|room| self.model.avoids_flush(request, room));
 
         let completed = self.apply(before);
-        let short = missed && may_flush && (failed || (released && !growth.is_empty()));
-        let choice =
-            if short { self.model.choose_growth(request) } else { self.model.choose(request) };
-        let partial =
-            released && short && !self.infers_segments && !self.model.releasable().is_empty();
+        let choice = if could_be_forced {
+            self.model.choose_growth(request)
+        } else {
+            self.model.choose(request)
+        };
+        let left_some =
+            could_be_forced && !self.infers_segments && !self.model.releasable().is_empty();
         let reserved_between = self.model.usage().reserved_bytes;
         self.apply(growth);
 
         let growth_bytes = self.model.usage().reserved_bytes.saturating_sub(reserved_between);
-        let room_bytes = self.limits.device_at(self.seq).map(|device| {
-            let share = self.model.settings().memory_fraction.unwrap_or(1.0);
-            let cap = device.limit_bytes.unwrap_or((share * device.total_bytes as f64) as u64);
-            device.capacity_bytes.min(cap)
-        });
         let was_full =
             room_bytes.is_some_and(|room| reserved_before.saturating_add(growth_bytes) > room);
-        if short && (failed || was_full || partial) {
+        if could_be_forced && (failed || (was_full && !left_some && !avoids_flush)) {
             return (choice, completed);
         }
-        self.found.doubtful_flushes += u64::from(short && self.limits.failures.is_empty());
-        self.script_asides(completed, released);
+        // No call of the program's releases only part of the cache.
+        self.found.partial_releases += u64::from(left_some);
+        self.found.doubtful_flushes +=
+            u64::from(could_be_forced && !left_some && self.limits.failures.is_empty());
+        self.script_asides(completed, released && !left_some);
         (choice, Vec::new())
+    }
+
+    /// What the pool could grow to now, if that is known.
+    fn room_bytes(&self) -> Option<u64> {
+        let device = self.limits.device_at(self.seq)?;
+        let share = self.model.settings().memory_fraction.unwrap_or(1.0);
+        let cap_bytes = device.limit_bytes.unwrap_or((share * device.total_bytes as f64) as u64);
+        Some(device.capacity_bytes.min(cap_bytes))
     }
 
     /// Applies asides that no request follows, which makes them the program's doing.

@@ -37,6 +37,8 @@ pub struct Followed {
     pub peak_unseen_bytes: u64,
     /// Flushes that were taken for the program's, and may have been the allocator's.
     pub doubtful_flushes: u64,
+    /// Times that the allocator released part of its cache to make room.
+    pub partial_releases: u64,
     pub too_many_lanes: bool,
 }
 
@@ -145,6 +147,9 @@ impl Follower<'_> {
             (Kind::Allocate, Some(address)) => self.allocate(event, address),
             (Kind::Failed, _) => self.fail(event),
             (Kind::Free, Some(address)) => {
+                if self.infers_segments {
+                    self.infer_flush(event, 0);
+                }
                 self.settle_asides();
                 if !shape.flags.has(Flags::PENDING) {
                     self.live.remove(&address).into_iter().for_each(|slot| self.free(slot));
@@ -152,10 +157,6 @@ impl Follower<'_> {
                     self.model.defer(slot);
                     self.end_demand(slot);
                     self.push(Step { slot, ..self.step(Action::Defer) });
-                }
-                if self.infers_segments {
-                    self.infer_flush(event, 0);
-                    self.settle_asides();
                 }
             }
             (Kind::FreeCompleted, Some(address)) => {

@@ -43,7 +43,10 @@ impl Opening {
         let live = checkpoint.map_or_else(LiveSet::default, |found| trace.checkpoint(found));
         let outlines = trace.pieces().iter().rev().filter(|piece| piece.seqs.end <= seq);
         let closing = |piece| trace.summary(piece).pool(pool.id).map(|own| own.closing);
-        let totals = outlines.into_iter().find_map(closing).unwrap_or(pool.opening);
+        let mut totals = outlines.into_iter().find_map(closing).unwrap_or(pool.opening);
+        if totals.reserved_bytes.is_none() && live.segments().len() == 0 {
+            totals.reserved_bytes = first_reserved_bytes(trace, pool, seq);
+        }
 
         let segments = live.segments().map(|segment| Segment {
             address: tame_address(segment.address),
@@ -163,6 +166,23 @@ impl Opening {
         self.segments.sort_by_key(|segment| (segment.seq, Reverse(segment.address)));
         self.blocks.sort_unstable_by_key(|block| block.address);
     }
+}
+
+/// The reserved total after the pool's first event, for a pool that does not say what it was before.
+fn first_reserved_bytes(trace: &Trace, pool: &Pool, from_seq: u64) -> Option<u64> {
+    let mut pieces = trace.pieces().iter().filter(|piece| piece.seqs.start >= from_seq);
+    let piece = pieces.find(|piece| trace.summary(piece).pool(pool.id).is_some())?;
+    let mut first = None;
+    trace.for_each_event(piece.seqs.clone(), Columns::NONE, |event| {
+        first = first.or((event.shape.pool == pool.id).then_some(*event));
+    });
+    // With nothing allocated before, the first block is taken to have brought the first segment.
+    let was_empty = |event: &Event| {
+        event.totals.allocated_bytes == event.shape.block_bytes
+            && event.totals.reserved_bytes
+                == Some(Settings::default().segment_bytes(event.shape.block_bytes))
+    };
+    first.and_then(|event| if was_empty(&event) { Some(0) } else { event.totals.reserved_bytes })
 }
 
 fn old_block(address: u64, bytes: u64) -> Block {

@@ -42,6 +42,8 @@ pub struct Account {
     /// By call site, or by size where there are no stacks.
     pub holders_by: Option<By>,
     pub holders_are_estimated: bool,
+    /// Live, in blocks whose allocation the trace does not hold.
+    pub unlisted_bytes: Option<u64>,
     /// Most idle memory first.
     pub pins: Vec<PinnedMemory>,
 }
@@ -113,6 +115,7 @@ impl<'a> Accountant<'a> {
                 let own = free.find(|(segment, _)| (segment.stream, segment.private_pool) == lane);
                 own.map_or(0, |(_, block)| block.size_bytes)
             }),
+            unlisted_bytes: state.as_ref().map(|state| state.unlisted_bytes),
             parts: Parts::of_pool(self.pool, totals, state.as_ref(), layout.as_ref(), event),
             ..Default::default()
         };

@@ -45,6 +45,13 @@ pub fn text(account: &Account, in_private_pool: bool) -> String {
     let mut out = breakdown(parts.total_bytes, "", &rows);
     if let (Some(holders), Some(by)) = (&account.holders, account.holders_by) {
         out += &sites("Largest holders", holders, by, account.holders_are_estimated, "");
+        if let Some(bytes) = account.unlisted_bytes.filter(|&bytes| bytes > 0) {
+            let lead = if holders.is_empty() { "\n" } else { "  and " };
+            out += &format!(
+                "{lead}{} in blocks whose allocation the trace does not hold\n",
+                size(bytes)
+            );
+        }
     }
     // Pins are worth a look only if they hold a fair part of something that matters.
     let matters =
@@ -65,6 +72,7 @@ pub fn text(account: &Account, in_private_pool: bool) -> String {
 pub fn breakdown(total_bytes: u64, when: &str, rows: &[(Option<u64>, &str)]) -> String {
     let amount = |bytes: u64| match total_bytes / MIB {
         0..10 => format!("{} B", count(bytes)),
+        _ if (1..MIB / 10).contains(&bytes) => size(bytes),
         _ => {
             let tenths = (u128::from(bytes) * 10 + u128::from(MIB / 2)) / u128::from(MIB);
             format!("{}.{} MiB", count((tenths / 10) as u64), tenths % 10)

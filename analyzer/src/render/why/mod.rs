@@ -8,7 +8,7 @@ use super::replay::paragraph;
 use super::text::{Table, shorten, terminal};
 use crate::analysis::outcome::Status;
 use crate::analysis::why::{Account, Casualty, Why};
-use crate::units::{count, counted, duration, size};
+use crate::units::{count, counted, duration, percent, size};
 
 /// Of other failures and other processes, this many are listed.
 const MOST_ROWS: usize = 6;
@@ -53,7 +53,21 @@ fn peak_text(why: &Why, peak: &Account) -> String {
             &format!("The process {how}, with no sign that memory ran out."),
         );
     }
-    out.trim_end().to_owned() + "\n\n" + &account::text(peak, false)
+    // The rest of a large device would dwarf the pool's own parts.
+    let mut pool = peak.clone();
+    pool.parts.total_bytes -= std::mem::take(&mut pool.parts.outside_or_free_bytes);
+    if pool != *peak {
+        let (held, whole) = (pool.parts.total_bytes, peak.parts.total_bytes);
+        out += &paragraph(
+            "Capacity  ",
+            &format!(
+                "{}, of which the pool held {}",
+                size(whole),
+                percent(held as f64 / whole as f64)
+            ),
+        );
+    }
+    out.trim_end().to_owned() + "\n\n" + &account::text(&pool, false)
 }
 
 fn failures(why: &Why) -> String {

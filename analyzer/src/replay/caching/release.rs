@@ -10,6 +10,11 @@ impl Caching {
         self.cached().into_iter().map(|(_, extent)| extent).collect()
     }
 
+    /// True if a flush would find nothing to do.
+    pub fn is_flushed(&self) -> bool {
+        self.pending.is_empty() && self.cached().is_empty()
+    }
+
     pub(super) fn release_cached(&mut self) {
         for (id, extent) in self.cached() {
             self.release(id, extent.address, extent.size_bytes);

@@ -40,8 +40,7 @@ impl Follower<'_> {
         } else {
             self.model.choose(request)
         };
-        let left_some =
-            could_be_forced && !self.infers_segments && !self.model.releasable().is_empty();
+        let left_some = could_be_forced && !self.infers_segments && !self.model.is_flushed();
         let reserved_between = self.model.usage().reserved_bytes;
         self.apply(growth);
 

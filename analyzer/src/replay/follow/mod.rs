@@ -137,6 +137,11 @@ impl Follower<'_> {
         self.unseen_bytes = reserved_bytes.saturating_sub(self.model.usage().reserved_bytes);
         self.found.script.unseen_bytes = self.unseen_bytes;
         self.found.peak_unseen_bytes = self.unseen_bytes;
+        // Blocks that the trace never shows are live throughout, somewhere in the unseen memory.
+        let unlisted_bytes =
+            opening.totals.allocated_bytes.saturating_sub(self.model.usage().allocated_bytes);
+        self.demand_bytes = self.demand_bytes.saturating_add(unlisted_bytes.min(self.unseen_bytes));
+        self.found.peak_demand_bytes = self.demand_bytes;
     }
 
     #[inline]

@@ -133,6 +133,7 @@ fn stack_lines(site: &Site, depth: Depth) -> Vec<String> {
             lines.extend(site.callee().map(|frame| format!("calls {}", brief(frame))));
             let mut callers: Vec<&Frame> = site.callers().collect();
             callers.dedup();
+            callers.retain(|&caller| Some(caller) != site.own());
             lines.extend(callers.iter().take(most).map(|frame| format!("from {}", brief(frame))));
         }
         Depth::Full => {

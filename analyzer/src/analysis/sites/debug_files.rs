@@ -1,10 +1,11 @@
 //! Finds the files that hold a module's symbols, and checks that they belong to the recorded build.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use object::{Object, ObjectSection, ReadCache};
+use object::{Object, ObjectSection, ObjectSymbol, ReadCache, SymbolKind};
 use poolscope_schema::note::Module;
 
 use super::frame::base_name;
@@ -134,6 +135,25 @@ fn identify(path: &Path) -> Option<Identity> {
             .flatten()
             .map(|(name, build_id)| (text(name), build_id.to_vec())),
     })
+}
+
+/// The names that a file's symbol table has for these offsets.
+pub(super) fn symbol_names(path: &Path, offsets: &BTreeSet<u64>) -> Option<Vec<(u64, String)>> {
+    let cache = ReadCache::new(open_regular(path)?);
+    let object = object::File::parse(&cache).ok()?;
+    let symbols = object.symbols().chain(object.dynamic_symbols());
+    let mut names: BTreeMap<u64, &str> = BTreeMap::new();
+    for symbol in symbols.filter(|symbol| symbol.kind() == SymbolKind::Text) {
+        let code = symbol.address()..symbol.address().saturating_add(symbol.size());
+        for &offset in offsets.range(code) {
+            // Of a function's aliases, the public one has the fewest leading underscores.
+            let Ok(name) = symbol.name() else { continue };
+            let obscurity = |name: &str| (name.find(|c| c != '_'), name.len());
+            let best = names.entry(offset).or_insert(name);
+            *best = std::cmp::min_by_key(*best, name, |name| obscurity(name));
+        }
+    }
+    Some(names.into_iter().map(|(offset, name)| (offset, name.to_owned())).collect())
 }
 
 fn checksum(path: &Path) -> Option<u32> {

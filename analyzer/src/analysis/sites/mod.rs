@@ -4,6 +4,7 @@
 //! [`Sites`] joins the two, grouping stacks by the user's own line.
 
 mod debug_files;
+mod demangle;
 mod frame;
 mod rank;
 mod stacks;
@@ -76,6 +77,7 @@ impl Site {
     pub fn callers(&self) -> impl Iterator<Item = &Frame> {
         let own = self.own().map(rank);
         let outer = self.frames.iter().skip(self.own_frame.map_or(0, |own| own + 1));
+        let outer = outer.take_while(|frame| !rank::starts_rust_program(frame));
         outer.filter(move |frame| Some(rank(frame)) >= own && rank(frame) > Rank::Runtime)
     }
 }

@@ -35,6 +35,7 @@ const PLUMBING_PREFIXES: &[&str] = &[
     "_PyObject_Realloc", "torch::unwind", "torch::CapturedTraceback", "torch::cuda::", "c10::",
     "c10_npu::", "at::detail::", "at::native::empty", "at::native::resize", "at::empty",
     "at::_ops::empty", "aten::empty", "aten::resize_", "at::(anonymous namespace)::",
+    "alloc::raw_vec::", "alloc::alloc::",
 ];
 #[rustfmt::skip]
 const RUNTIME_PREFIXES: &[&str] = &[
@@ -101,7 +102,7 @@ fn native(frame: &Frame, file: &str) -> Rank {
     {
         // A backward pass has no Python frames; its node at least names the operation.
         Rank::Library
-    } else if starts(base_name(module), RUNTIME_MODULES)
+    } else if is_runtime_module(module)
         || holds(file, RUNTIME_PATHS)
         || starts(function, RUNTIME_PREFIXES) && !(file.ends_with(".rs") && frame.line.is_some())
     {
@@ -121,6 +122,16 @@ fn native(frame: &Frame, file: &str) -> Rank {
 /// True for the frames of our own Rust allocator, which are no part of the program.
 pub(super) fn is_recorder(frame: &Frame) -> bool {
     frame.function.as_deref().is_some_and(|name| owner(name).starts_with("poolscope_recorder::"))
+}
+
+pub(super) fn is_runtime_module(path: &str) -> bool {
+    let name = base_name(path);
+    name.contains(".so") && RUNTIME_MODULES.iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// Beyond this frame lies only the `main` that the compiler wrote.
+pub(super) fn starts_rust_program(frame: &Frame) -> bool {
+    frame.function.as_deref().is_some_and(|name| name.starts_with("std::rt::lang_start"))
 }
 
 /// True for the entry to one of PyTorch's operators.

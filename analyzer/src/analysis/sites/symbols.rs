@@ -10,6 +10,8 @@ use rayon::prelude::*;
 
 use super::Frame;
 use super::debug_files::{self, DebugFiles};
+use super::demangle::demangle;
+use super::rank::is_runtime_module;
 use crate::trace::Trace;
 
 /// What was learned about the places that the trace itself does not name.
@@ -51,6 +53,18 @@ pub(super) fn look_up<'a>(trace: &Trace, stacks: impl Iterator<Item = &'a Stack>
 
 fn in_module(module: &Module, files: DebugFiles, offsets: &BTreeSet<u64>) -> Found {
     let mut found = Found { remarks: files.remark.into_iter().collect(), ..Default::default() };
+    // Nobody's site is in the C library, and unpacking its debug information would take longer
+    // than following millions of events.
+    if is_runtime_module(&module.path) {
+        for file in files.usable.iter().rev() {
+            let named = debug_files::symbol_names(&file.path, offsets).unwrap_or_default();
+            found.frames.extend(named.into_iter().map(|(offset, name)| {
+                let frame = Frame { function: Some(demangle(&name)), ..Default::default() };
+                ((module.id, offset), vec![frame])
+            }));
+        }
+        return found;
+    }
     let mut loaders = Vec::new();
     for file in &files.usable {
         match Loader::new_with_sup(&file.path, file.supplement.as_ref()) {
@@ -94,17 +108,6 @@ fn frames_at(loader: &Loader, offset: u64) -> Vec<Frame> {
         }
     }
     frames
-}
-
-fn demangle(name: &str) -> String {
-    if let Ok(rust) = rustc_demangle::try_demangle(name) {
-        return format!("{rust:#}");
-    }
-    let options = cpp_demangle::DemangleOptions::new().no_return_type();
-    // Without the prefix, a C function such as `f` would pass for the name of a type.
-    let symbol = name.starts_with("_Z").then(|| cpp_demangle::Symbol::new(name).ok()).flatten();
-    let demangled = symbol.and_then(|symbol| symbol.demangle_with_options(&options).ok());
-    demangled.unwrap_or_else(|| name.to_owned())
 }
 
 /// What to add to a copy of a trace so that its stacks can be read on another machine.

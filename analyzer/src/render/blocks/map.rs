@@ -61,7 +61,7 @@ pub fn map(name: &str, report: &Blocks, map: &Map) -> Canvas {
             let (left, right) = (LEFT + placed.left, LEFT + placed.right);
             let area = Rect { left, top, right, bottom: top + ROW_HEIGHT };
             let strip = Strip { bytes: placed.bytes.clone(), area };
-            strip.draw(&mut canvas, &bar.blocks, if map.has_segments { FREE } else { NOT_LIVE });
+            strip.draw(&mut canvas, &bar.blocks, map.has_segments);
             mark_wrap(&mut canvas, &strip, bar);
             strips.push((strip, bar));
         }
@@ -159,7 +159,7 @@ fn section_heading(canvas: &mut Canvas, y: f64, section: &Section, flow: &Flow, 
     let mut about = if segments {
         format!("{} in {bars}, {} free", size(total), size(idle))
     } else {
-        format!("{} live in {bars} that span {}", size(total.saturating_sub(idle)), size(total))
+        format!("{} live in {bars}, spanning {}", size(total.saturating_sub(idle)), size(total))
     };
     if flow.left_out > 0 {
         about += &format!(" (the last {} are not drawn)", flow.left_out);

@@ -15,6 +15,8 @@ pub(super) const NOT_LIVE: Color = Color::hex(0xe4e4e4);
 
 /// Blocks at least this many pixels wide are set off from their neighbours.
 const DIVIDED_FROM: f64 = 4.0;
+/// Beside grey, many dividers would pass for gaps.
+const DIVIDED_AMID_GREY_FROM: f64 = 80.0;
 const SHADES: f64 = 8.0;
 /// A strip with more changes of shade becomes a raster, which keeps an SVG small.
 const MOST_RECTS: usize = 128;
@@ -45,7 +47,9 @@ impl Strip {
         })
     }
 
-    pub fn draw(&self, canvas: &mut Canvas, blocks: &[(u64, BlockState)], free: Color) {
+    pub fn draw(&self, canvas: &mut Canvas, blocks: &[(u64, BlockState)], is_segment: bool) {
+        let (free, divided_from) =
+            if is_segment { (FREE, DIVIDED_FROM) } else { (NOT_LIVE, DIVIDED_AMID_GREY_FROM) };
         // For each column of pixels, how much of it is used and how much pending.
         let mut columns = vec![[0.0; 2]; self.area.width() as usize];
         let mut wide = Vec::new();
@@ -59,7 +63,7 @@ impl Strip {
                 break;
             }
             let (from, to) = (self.x(start) - self.area.left, self.x(end) - self.area.left);
-            if to - from >= DIVIDED_FROM {
+            if to - from >= divided_from {
                 wide.push((start..end, state));
             }
             if state != BlockState::Free {

@@ -1,6 +1,6 @@
 //! Requests too many for dots, counted in a grid of columns and size ranges.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use poolscope_schema::chunk::SizeBucket;
 use serde::Serialize;
@@ -59,41 +59,41 @@ impl Density {
         *cell = cell.saturating_add(count.try_into().unwrap_or(u32::MAX));
     }
 
-    /// Adds requests of which only a summary is known. The smallest and the largest are placed
-    /// exactly, and the others evenly between them and over `columns`. `dither` varies the rounding.
-    pub(super) fn spread(
-        &mut self,
-        bucket: &SizeBucket,
-        columns: RangeInclusive<u32>,
-        dither: u64,
-    ) {
-        let SizeBucket { smallest_bytes: smallest, largest_bytes: largest, count, total_bytes } =
-            *bucket;
-        let (low, high) = (self.row(smallest), self.row(largest.max(smallest)));
-        let mut add = |row: usize, count: u64| {
-            let dither = dither.wrapping_add(row as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
-            for (column, share) in
-                columns.clone().zip(shares(count, columns.clone().count(), dither))
-            {
-                self.add(column, row, share);
-            }
-        };
-        let (excess, step) = (
-            total_bytes.saturating_sub(smallest.saturating_mul(count)),
-            largest.saturating_sub(smallest),
-        );
-        if low == high || count < 2 {
-            add(high, count);
-        } else if excess.is_multiple_of(step) {
-            // The total fits a mix of these two sizes, as in most pools; so no other is made up.
-            let large = (excess / step).clamp(1, count - 1);
-            add(low, count - large);
-            add(high, large);
-        } else {
-            for (row, share) in (low..).zip(shares(count - 2, high - low + 1, dither)) {
-                add(row, share + u64::from(row == low || row == high));
+    /// Adds requests of which only a summary is known, evenly over `columns`, which may be
+    /// fractional. The smallest and the largest get their exact rows. `seed` varies the rounding.
+    pub(super) fn spread(&mut self, bucket: &SizeBucket, columns: Range<f64>, seed: u64) {
+        let width = f64::from(Self::CELL_COLUMNS);
+        let (from, to) = (columns.start / width, columns.end / width);
+        let cells = (from as usize).min(self.cells() - 1)..=(to as usize).min(self.cells() - 1);
+        for (row, count) in self.rows_of(bucket, seed) {
+            let reached = |cell: usize| (cell as f64 + 1.0 - from) / (to - from);
+            for (cell, count) in split(count, cells.clone(), reached, seed ^ (row as u64) << 32) {
+                self.add(cell as u32 * Self::CELL_COLUMNS, row, count);
             }
         }
+    }
+
+    /// A bucket's requests by row.
+    fn rows_of(&self, bucket: &SizeBucket, seed: u64) -> Vec<(usize, u64)> {
+        let SizeBucket { smallest_bytes: smallest, largest_bytes: largest, count, total_bytes } =
+            *bucket;
+        let (low, high) = (self.row(smallest), self.row(largest));
+        if low >= high || count < 2 {
+            return vec![(high, count)];
+        }
+        // Pools often have just two sizes in a class, and then no others should be made up. Sizes
+        // that span nearly the whole class, an eighth of a doubling, fit such a mix only by chance.
+        let (step, excess) =
+            (largest - smallest, total_bytes.saturating_sub(smallest.saturating_mul(count)));
+        let class_width = (1 << (smallest | 8).ilog2()) / 8;
+        if excess.is_multiple_of(step) && step >= 16 && step <= class_width - class_width / 8 {
+            let large = (excess / step).clamp(1, count - 1);
+            return vec![(low, count - large), (high, large)];
+        }
+        let reached = |row: usize| {
+            (self.size_at(row as f64 + 1.0).ceil() - smallest as f64) / (step as f64 + 1.0)
+        };
+        split(count - 2, low..=high, reached, seed).chain([(low, 1), (high, 1)]).collect()
     }
 
     pub(super) fn merge(&mut self, other: &Density) {
@@ -104,15 +104,22 @@ impl Density {
     }
 }
 
-/// `total` in nearly equal parts. `dither` chooses which parts get the remainder.
-fn shares(total: u64, parts: usize, dither: u64) -> impl Iterator<Item = u64> {
-    let parts = parts.max(1) as u64;
-    let (each, remainder) = (total / parts, total % parts);
-    let mut owed = dither % parts;
-    (0..parts).map(move |_| {
-        owed += remainder;
-        let extra = owed >= parts;
-        owed -= if extra { parts } else { 0 };
-        each + u64::from(extra)
+/// Deals out exactly `total` to `parts`. `reached` gives the share that is due by a part's end.
+fn split(
+    total: u64,
+    parts: RangeInclusive<usize>,
+    reached: impl Fn(usize) -> f64,
+    seed: u64,
+) -> impl Iterator<Item = (usize, u64)> {
+    let mixed = seed
+        .wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        .rotate_left(29)
+        .wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let (dither, last, mut dealt) = ((mixed >> 40) as f64 / f64::from(1 << 24), *parts.end(), 0);
+    parts.map(move |part| {
+        let due = if part == last { total } else { (total as f64 * reached(part) + dither) as u64 };
+        let share = due.clamp(dealt, total) - dealt;
+        dealt += share;
+        (part, share)
     })
 }

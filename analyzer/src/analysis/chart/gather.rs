@@ -170,9 +170,12 @@ impl Plan<'_> {
         if let Requests::Density(density) = &mut gathered.requests
             && with_requests
         {
-            let columns = self.timeline.column(x.0)..=self.timeline.column(x.1.max(x.0));
-            let dither = piece.seqs.start.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
-            own.sizes.iter().for_each(|bucket| density.spread(bucket, columns.clone(), dither));
+            // Where ids are fewer than columns, an event belongs to its own column alone.
+            let end = x.1.max(x.0).saturating_add(u64::from(piece.events > 1));
+            let columns = self.timeline.position(x.0)..self.timeline.position(end);
+            own.sizes
+                .iter()
+                .for_each(|bucket| density.spread(bucket, columns.clone(), piece.seqs.start));
             gathered.binned |= !own.sizes.is_empty();
         }
     }

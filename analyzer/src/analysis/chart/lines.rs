@@ -14,6 +14,8 @@ const MOST_SERIES: usize = 8;
 pub struct LineChart {
     /// For a series without times, the "sequence ids" count its points.
     pub timeline: Timeline,
+    /// How many values or samples the first line stands for.
+    pub points: usize,
     pub lines: Vec<Line>,
     pub landmarks: Landmarks,
 }
@@ -52,7 +54,12 @@ impl LineChart {
             landmarks.marks = marked.map(|(x, point)| (x, point.marker.clone())).collect();
             landmarks.marks.dedup_by_key(|mark| timeline.column(mark.0));
         }
-        Some(LineChart { timeline, lines: shown.clone().filter_map(line).collect(), landmarks })
+        Some(LineChart {
+            timeline,
+            points: points(0).count(),
+            lines: shown.clone().filter_map(line).collect(),
+            landmarks,
+        })
     }
 
     /// System samples over time. `None` if `filter` selects none that has one of `gauges`.
@@ -69,8 +76,10 @@ impl LineChart {
         let timeline =
             Timeline { axis: XAxis::Time, from: times.clone().min()?, to: times.max()?, columns };
         let lines = timeline.samples(trace, gauges, None);
+        let points = meta.samples.iter().filter(|(at, _)| filter.matches_note(at)).count();
         (!lines.is_empty()).then(|| LineChart {
             timeline,
+            points,
             lines,
             landmarks: timeline.landmarks(trace),
         })

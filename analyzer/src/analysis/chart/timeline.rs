@@ -92,6 +92,12 @@ impl Timeline {
         (offset * u128::from(self.columns) / self.span()) as u32
     }
 
+    /// Like [`Timeline::column`], with its fraction.
+    pub(super) fn position(&self, x: u64) -> f64 {
+        let columns = f64::from(self.columns);
+        (x.saturating_sub(self.from) as f64 * columns / self.span() as f64).min(columns)
+    }
+
     /// The least value in `column` or a later one.
     pub fn start_of(&self, column: u32) -> u64 {
         let offset = (u128::from(column) * self.span()).div_ceil(self.columns.into());

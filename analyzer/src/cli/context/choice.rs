@@ -10,7 +10,7 @@ use super::Context;
 use crate::analysis::outcome;
 use crate::scan::find_pool;
 use crate::trace::Trace;
-use crate::{Error, Result, input};
+use crate::{Error, Result, input, units};
 
 #[derive(Debug, Clone, Default, clap::Args)]
 #[group(id = "choice")]
@@ -66,7 +66,17 @@ impl Context {
     /// Opens the one trace of `input`. Of several it picks the one that failed, else the one with
     /// the highest peak, and says so. It also makes the remarks of [`Context::review`].
     pub fn open(&self, input: &Path, choice: &Choice) -> Result<Arc<Trace>> {
-        let trace = match self.expand(&[input])?.as_slice() {
+        self.open_one_of(&self.expand(&[input])?, input, choice)
+    }
+
+    /// Like [`Context::open`], for the files that `input` stands for.
+    pub(super) fn open_one_of(
+        &self,
+        paths: &[PathBuf],
+        input: &Path,
+        choice: &Choice,
+    ) -> Result<Arc<Trace>> {
+        let trace = match paths {
             [path] => {
                 let trace =
                     self.with_progress("Reading", |_| input::open(path, &choice.options))?;
@@ -132,7 +142,7 @@ impl Context {
                 "using {}, {} of {} traces; --process chooses another",
                 path.display(),
                 if failed { "the one that failed" } else { "the one with the highest peak" },
-                candidates.len()
+                units::count(candidates.len() as u64)
             ));
         }
         Ok(Some(trace))

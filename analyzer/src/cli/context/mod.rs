@@ -2,8 +2,6 @@
 //!
 //! Results go to standard output, and remarks and progress to standard error.
 
-#![allow(dead_code, unused_imports)]
-
 mod choice;
 mod output;
 mod progress;

@@ -19,10 +19,10 @@ use crate::{Result, units};
 const MOST_ROWS: u64 = 1_000_000;
 
 impl Context {
-    /// Writes the report of a trace, or of the one that matters most in a run directory. Returns
+    /// Writes the report of the one of `traces` that failed, or else has the highest peak. Returns
     /// the files: `NAME.png`, `NAME.tsv` (or `NAME.csv` for samples alone) and `NAME.txt`.
-    pub fn write_report(&self, input: &Path) -> Result<Vec<PathBuf>> {
-        let trace = self.open(input, &Choice::default())?;
+    pub fn write_report(&self, traces: &[PathBuf]) -> Result<Vec<PathBuf>> {
+        let trace = self.open_one_of(traces, Path::new("the run"), &Choice::default())?;
         let beside = |extension| trace.path().with_extension(extension);
         let has_events = !trace.meta().pools.is_empty() || trace.meta().samples.is_empty();
         let files = ["png", if has_events { "tsv" } else { "csv" }, "txt"].map(beside);

@@ -155,6 +155,8 @@ fn reason(cause: &io::Error) -> String {
 }
 
 fn report(traces: &[PathBuf], context: &Context) -> Result<()> {
-    let _ = (traces, context);
+    for file in context.write_report(traces)? {
+        context.remark(format!("wrote {}", file.display()));
+    }
     Ok(())
 }

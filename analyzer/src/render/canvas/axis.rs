@@ -34,9 +34,11 @@ impl Axis {
     /// Sizes in bytes, from `from` to `to` exactly. All ticks are in one unit.
     pub fn sizes(from: f64, to: f64) -> Axis {
         let axis = Axis::plain(from, to);
-        let (unit_bytes, unit) = units::size_unit((axis.to / 2.0) as u64);
+        let (unit_bytes, unit) = units::size_unit((axis.to / 1.25) as u64);
         let unit_bytes = unit_bytes as f64;
-        let step = round_step((axis.to - from) / unit_bytes / TICKS).max(1.0 / unit_bytes);
+        let step = round_step((axis.to - from) / unit_bytes / TICKS);
+        // Quarters of a binary unit are round, and fifths are not.
+        let step = if (0.15..0.25).contains(&step) { 0.25 } else { step }.max(1.0 / unit_bytes);
         axis.ticked(step * unit_bytes, |bytes| match bytes {
             0.0 => "0".to_owned(),
             _ => format!("{} {unit}", units::trimmed(bytes / unit_bytes, 6)),
@@ -139,6 +141,8 @@ mod tests {
     fn ticks_are_round() {
         let sizes = "0; 20 MiB; 40 MiB; 60 MiB; 80 MiB; 100 MiB";
         assert_eq!(labels(Axis::sizes_up_to(110 << 20)), sizes);
+        let quarters = "0; 0.25 GiB; 0.5 GiB; 0.75 GiB; 1 GiB; 1.25 GiB; 1.5 GiB";
+        assert_eq!(labels(Axis::sizes_up_to(3 << 29)), quarters);
         assert_eq!(labels(Axis::sizes_up_to(0)), "0; 1 B");
         assert_eq!(labels(Axis::log_sizes(512, 4096)), "512 B; 1 KiB; 2 KiB; 4 KiB");
         assert_eq!(labels(Axis::counts(0.0, 1e8)), "0; 20 M; 40 M; 60 M; 80 M; 100 M");

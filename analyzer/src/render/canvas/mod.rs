@@ -114,7 +114,7 @@ impl Stroke {
     }
 
     pub const fn dashed(color: Color, width: f64) -> Stroke {
-        Stroke { color, width, dash: Some((6.0 + 3.0 * width, 4.0 + width)) }
+        Stroke { color, width, dash: Some((5.0 + 3.0 * width, 5.0 + 1.6 * width)) }
     }
 
     pub const fn dotted(color: Color, width: f64) -> Stroke {

@@ -3,7 +3,7 @@
 use super::{Anchor, Axis, Canvas, Color, Point, Rect, Stroke, TextStyle};
 
 const FRAME: Stroke = Stroke::solid(Color::INK, 1.5);
-const GRID: Stroke = Stroke::solid(Color::GRID, 1.0);
+const GRID: Stroke = Stroke::solid(Color::INK.alpha(0.11), 1.0);
 const TICK_LENGTH: f64 = 7.0;
 
 /// An area of a canvas that shows values. Its labels need 170 pixels to its left and 80 below.

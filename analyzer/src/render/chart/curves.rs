@@ -12,6 +12,7 @@ struct Envelope {
     least: Vec<Point>,
 }
 
+/// Draws the fills, the grid over them, and the lines.
 pub(super) fn draw(canvas: &mut Canvas, panel: &Panel, chart: &Chart) {
     let opening = chart.opening.unwrap_or_default();
     let opening_bytes = chart.opening.map(|totals| totals.allocated_bytes);
@@ -26,9 +27,10 @@ pub(super) fn draw(canvas: &mut Canvas, panel: &Panel, chart: &Chart) {
             canvas.polygon(first.into_iter().chain(most.iter().copied()).chain(last), fill);
         }
     }
+    panel.draw_grid(canvas);
     // Where every column has its own ups and downs, a full line would only be a blot.
     let is_crowded = chart.slices.len() > chart.timeline.columns as usize / 2;
-    let stroke = Stroke { width: if is_crowded { 1.5 } else { ALLOCATED.width }, ..ALLOCATED };
+    let stroke = Stroke { width: if is_crowded { 1.75 } else { ALLOCATED.width }, ..ALLOCATED };
     for envelope in allocated {
         band(canvas, &envelope, Color::BLUE.alpha(0.5));
         if envelope.least != envelope.most {

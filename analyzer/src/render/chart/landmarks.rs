@@ -30,7 +30,8 @@ impl<'a> Strip<'a> {
         for (order, band) in bands.iter().enumerate().filter(|(_, band)| band.step.is_none()) {
             widths.entry(band.name.as_str()).or_insert((order, 0.0)).1 += width(panel, band);
         }
-        let mut phases: Vec<_> = widths.into_iter().collect();
+        let mut phases: Vec<_> =
+            widths.into_iter().filter(|(_, (_, width))| *width >= 8.0).collect();
         phases.sort_by(|a, b| b.1.1.total_cmp(&a.1.1));
         phases.truncate(TINTS.len());
         phases.sort_by_key(|(_, (order, _))| *order);
@@ -60,7 +61,7 @@ impl<'a> Strip<'a> {
         };
         let unnamed = self.tinted.iter().filter(|name| !is_named(name));
         unnamed
-            .map(|name| (Swatch::Patch(self.color(name)), TextStyle::SMALL.fit(name, 380.0)))
+            .map(|name| (Swatch::Patch(self.color(name)), TextStyle::SMALL.fit(name, 520.0)))
             .collect()
     }
 

@@ -45,7 +45,7 @@ pub fn line_chart(chart: &LineChart, heading: &Heading, logarithmic: bool) -> Ca
         })
         .collect();
 
-    let mut canvas = heading.canvas([]);
+    let mut canvas = heading.canvas([units::counted(chart.points as u64, "point")]);
     let y = size_axis(lines.iter().map(|line| line.0), logarithmic);
     let mut panel = Panel::new(area(0.0, BOTTOM), x_axis(&chart.timeline), y);
     let strip = Strip::new(&chart.landmarks, &panel);

@@ -43,8 +43,8 @@ impl Heading {
 
 fn x_axis(timeline: &Timeline) -> Axis {
     let (from, to) = (timeline.from as f64, timeline.to as f64);
-    let padding =
-        if to > from { (to - from) * PADDING / (RIGHT - LEFT - 2.0 * PADDING) } else { 0.5 };
+    // Half an event on either side lets the last step be seen, however few there are.
+    let padding = ((to - from) * PADDING / (RIGHT - LEFT - 2.0 * PADDING)).max(0.5);
     match timeline.axis {
         XAxis::Seq => Axis::counts(from - padding, to + padding),
         XAxis::Time => Axis::times(from - padding, to + padding),

@@ -39,7 +39,6 @@ pub fn paired_chart(chart: &Chart, heading: &Heading) -> Canvas {
 
     landmarks::draw_outline(&mut canvas, &upper, bottom, &chart.landmarks);
     upper.draw_grid(&mut canvas);
-    lower.draw_grid(&mut canvas);
     strip.draw(&mut canvas, &upper);
     draw_totals(&mut canvas, &lower, chart, &limits);
     draw_requests(&mut canvas, &upper, chart);
@@ -150,8 +149,14 @@ fn notes(chart: &Chart) -> Vec<&'static str> {
 }
 
 fn with_headroom(most_bytes: u64, height: f64) -> Axis {
-    let most_bytes = if most_bytes == 0 { 1024 } else { most_bytes };
-    Axis::sizes(0.0, most_bytes as f64 * height / (height - HEADROOM))
+    if most_bytes == 0 {
+        return Axis::plain(0.0, 1.0);
+    }
+    let mut axis = Axis::sizes(0.0, most_bytes as f64 * height / (height - HEADROOM));
+    // A tick at the very end would run into what lies beyond the panel.
+    let room = most_bytes as f64 * (height - 12.0) / (height - HEADROOM);
+    axis.ticks.retain(|tick| tick.value <= room);
+    axis
 }
 
 fn request_axis(chart: &Chart, height: f64) -> Axis {
@@ -159,10 +164,10 @@ fn request_axis(chart: &Chart, height: f64) -> Axis {
     let (least, most) = chart
         .request_range_bytes
         .or(failed.clone().map(|b| (b, b)).next_back())
-        .unwrap_or((1, 1024));
+        .unwrap_or_default();
     // An absurd request that failed would flatten all the others.
     let most = failed.filter(|&bytes| bytes / 4 <= most).fold(most, u64::max);
-    if !chart.log_sizes {
+    if !chart.log_sizes || most == 0 {
         return with_headroom(most, height);
     }
     let headroom = (most as f64 / least.max(1) as f64).powf(0.05).max(1.0);

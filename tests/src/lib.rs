@@ -1,5 +1,8 @@
 //! What the end-to-end tests share. They run the binaries that `tests/run` has built.
 
+#[cfg(target_os = "linux")]
+pub mod recording;
+
 use std::ffi::OsStr;
 use std::io::Write;
 use std::path::{Path, PathBuf};

@@ -1,0 +1,93 @@
+//! `--max-size` bounds the disk, and keeps the peak and what is live.
+
+use std::os::unix::fs::MetadataExt;
+use std::process::Stdio;
+
+use poolscope_tests::compile;
+use poolscope_tests::recording::{Scratch, number, pool};
+use serde_json::Value;
+
+/// Records, and fails if the run is ever seen to take more than `limit_mib` of disk.
+fn record_within(limit_mib: u64, options: &str, command: &[&str]) -> Scratch {
+    let scratch = Scratch::default();
+    let mut recorder = scratch.recorder(&format!("--max-size {limit_mib}MiB {options}"));
+    let mut record =
+        recorder.args(command).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    while record.try_wait().unwrap().is_none() {
+        let bytes: u64 = scratch
+            .files()
+            .iter()
+            .filter_map(|path| path.metadata().ok())
+            .map(|found| found.blocks() * 512)
+            .sum();
+        assert!(bytes <= limit_mib << 20, "{bytes} bytes");
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+    assert!(record.wait().unwrap().success());
+    scratch
+}
+
+fn sites(scratch: &Scratch, moment: &str) -> Vec<(Value, Value, Value)> {
+    let top = scratch.poolscope(&format!("top run --json --at {moment}")).exits(0).json();
+    let site = |site: &Value| {
+        (site["frames"][0]["function"].clone(), site["bytes"].clone(), site["blocks"].clone())
+    };
+    top["sites"].as_array().unwrap().iter().map(site).collect()
+}
+
+#[test]
+fn a_budgeted_run_has_the_same_counts_peak_and_holders() {
+    let program = compile("holders.c");
+    let command = [program.to_str().unwrap(), "1500000"];
+    let (whole, budgeted) =
+        (record_within(1000, "--stacks all", &command), record_within(3, "--stacks all", &command));
+    let [full, cut] = [&whole, &budgeted].map(Scratch::trace);
+    assert!(
+        number(&cut["detail_begins_seq"]) > number(&pool(&cut, "heap")["peak_seq"])
+            && full["detail_begins_seq"].is_null()
+    );
+    for key in [
+        "allocations",
+        "frees",
+        "peak_allocated_bytes",
+        "peak_seq",
+        "final_allocated_bytes",
+        "request_sizes",
+    ] {
+        assert_eq!(pool(&cut, "heap")[key], pool(&full, "heap")[key], "{key}");
+    }
+    assert_eq!(cut["lost_events"], 0);
+    for moment in ["end", "peak"] {
+        assert_eq!(sites(&budgeted, moment), sites(&whole, moment), "at {moment}");
+    }
+    let tail = format!("run --seq {}..", cut["detail_begins_seq"]);
+    let columns = "--columns seq,kind,size,allocated";
+    assert_eq!(
+        budgeted.rows(&format!("{tail} {columns}")),
+        whole.rows(&format!("{tail} {columns}"))
+    );
+    budgeted.poolscope("plot run -o chart.png").exits(0);
+}
+
+#[test]
+fn live_blocks_that_do_not_fit_are_kept_as_totals_by_site() {
+    let program = compile("holders.c");
+    let scratch =
+        record_within(1, "--stacks all", &[program.to_str().unwrap(), "600000", "300000"]);
+    let top = scratch.poolscope("top run --at end --json").exits(0);
+    let first = &top.json()["sites"][0];
+    assert_eq!(
+        (&first["frames"][0]["function"], number(&first["blocks"])),
+        (&"keep_small".into(), 300_000)
+    );
+    assert!(top.stderr.contains("budget"), "{}", top.stderr);
+}
+
+#[test]
+fn many_processes_share_one_budget() {
+    let churn = compile("samples/c/churn.c");
+    let script = "for i in 1 2 3 4 5 6; do (\"$0\" 300000; \"$0\" 300000) & done; wait";
+    let scratch = record_within(4, "", &["sh", "-c", script, churn.to_str().unwrap()]);
+    let traces = scratch.traces();
+    assert_eq!(traces.iter().filter(|trace| trace["events"] == 300_001).count(), 12);
+}

@@ -1,0 +1,138 @@
+//! Each program of `programs/hazards` does something that has broken other recorders.
+
+use std::process::Command;
+
+use poolscope_tests::recording::{Scratch, number, pool};
+use poolscope_tests::{Outcome, compile, compile_with};
+
+/// Records a program that checks itself, and expects this many of its 7,001-byte blocks.
+#[track_caller]
+fn survives(name: &str, blocks: u64) -> Scratch {
+    let (program, scratch) =
+        (compile(&format!("tests/programs/hazards/{name}.c")), Scratch::default());
+    Outcome::of(Command::new(&program).current_dir(scratch.path())).exits(0);
+    scratch.record("--stacks all", &program, &[]).exits(0);
+    assert_eq!(scratch.allocations_of(7001), blocks);
+    assert!(
+        scratch
+            .files()
+            .iter()
+            .all(|path| path.extension().is_some_and(|extension| extension == "pscope"))
+    );
+    scratch
+}
+
+#[test]
+fn allocations_outside_main_are_recorded() {
+    survives("early_and_late", 8);
+}
+
+#[test]
+fn failed_calls_keep_their_results_and_leave_the_block_live() {
+    let trace = survives("edge_cases", 1).trace();
+    let heap = pool(&trace, "heap");
+    assert_eq!(
+        [&heap["ooms"], &heap["allocations"], &heap["frees"], &heap["final_allocated_bytes"]],
+        [4, 300_001, 300_001, 0]
+    );
+}
+
+#[test]
+fn a_child_starts_from_the_total_that_it_inherits() {
+    let traces = survives("fork_inherits", 21 * 3).traces();
+    assert_eq!(traces.len(), 22);
+    for child in &traces[1..] {
+        assert_eq!((&child["parent_pid"], &child["status"]), (&traces[0]["pid"], &"ok".into()));
+        let heap = pool(child, "heap");
+        assert_eq!(
+            number(&heap["opening_allocated_bytes"]) - number(&heap["final_allocated_bytes"]),
+            (5 << 20) + 4080
+        );
+    }
+}
+
+#[test]
+fn every_process_image_has_its_own_trace() {
+    let traces = survives("spawns", 6).traces();
+    let pids: Vec<bool> = traces.iter().map(|trace| trace["pid"] == traces[0]["pid"]).collect();
+    assert_eq!(pids, [true, false, false, true, true]);
+    assert!(traces.iter().all(|trace| trace["status"] == "ok"), "{traces:#?}");
+    let exited: Vec<bool> = traces.iter().map(|trace| trace["exit_code"] == 0).collect();
+    assert_eq!(exited, [false, true, true, false, true]);
+}
+
+#[test]
+fn closed_and_reused_descriptors_get_no_trace_bytes() {
+    survives("descriptors", 200_000);
+}
+
+#[test]
+fn signals_are_the_host_s_own() {
+    survives("signals", 300_000);
+}
+
+#[test]
+fn the_host_gets_no_thread() {
+    survives("single_thread", 1);
+}
+
+#[test]
+fn hooks_take_none_of_libc_s_locks() {
+    survives("libc_locks", 200_000);
+}
+
+#[test]
+fn unwinding_never_faults() {
+    survives("odd_stacks", 3);
+}
+
+#[test]
+fn a_library_in_an_unloaded_one_s_place_gets_its_own_names() {
+    let build = |name: &str| {
+        compile_with(
+            "tests/programs/hazards/plugin.c",
+            &format!("-{name}.so"),
+            &["-shared", "-fPIC", &format!("-DNAME={name}")],
+        )
+    };
+    let libraries =
+        ["first", "other", "first"].map(|name| build(name).to_str().unwrap().to_owned());
+    let scratch = Scratch::default();
+    let loader = compile("tests/programs/hazards/plugins.c");
+    let addresses = scratch
+        .record("--stacks all", loader, &libraries.each_ref().map(String::as_str))
+        .exits(0)
+        .stdout;
+    assert_eq!(
+        addresses.lines().collect::<std::collections::HashSet<_>>().len(),
+        1,
+        "the libraries share one address"
+    );
+
+    let top = scratch.poolscope("top run --at end --json").exits(0).json();
+    let describe = |site: &serde_json::Value| {
+        let names: Vec<_> = (0..3)
+            .map(|depth| site["frames"][depth]["function"].as_str().unwrap().to_owned())
+            .collect();
+        (names.join(" "), number(&site["blocks"]))
+    };
+    assert_eq!(
+        [&top["sites"][0], &top["sites"][1]].map(describe),
+        [("first run main".to_owned(), 2), ("other run main".to_owned(), 1)]
+    );
+}
+
+#[test]
+fn sampled_stacks_estimate_each_site_s_bytes() {
+    let scratch = Scratch::default();
+    scratch.record("", compile("holders.c"), &["0", "250000"]).exits(0);
+    let top = scratch.poolscope("top run --at end --json").exits(0).json();
+    assert_eq!(top["estimated"], true);
+    // About 760 and 78 stacks are drawn, with standard errors of 3.6% and 5.3%. Six are allowed.
+    for (site, name, bytes, error) in
+        [(0, "keep_small", 250_000.0 * 200.0, 0.22), (1, "keep_large", 100.0 * 100_000.0, 0.32)]
+    {
+        assert_eq!(top["sites"][site]["frames"][0]["function"], name);
+        assert!((number(&top["sites"][site]["bytes"]) as f64 / bytes - 1.0).abs() < error, "{top}");
+    }
+}

@@ -17,6 +17,8 @@ static void *work(void *number) {
 
 int main(int argc, char **argv) {
     CHECK(argc == 2);
+    /* A test that fails does not get to ask for the end. */
+    alarm(150);
     words = map_words(argv[1], 4);
     pthread_t threads[3];
     for (size_t n = 0; n < 3; n++) CHECK(pthread_create(&threads[n], NULL, work, (void *)n) == 0);

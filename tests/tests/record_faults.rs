@@ -42,7 +42,7 @@ impl Tally {
 
     fn await_calls(&self, more: u64) {
         let wanted = self.calls().iter().sum::<u64>() + more;
-        wait_until(|| self.calls().iter().sum::<u64>() >= wanted);
+        wait_until(|| self.calls().iter().sum::<u64>() >= wanted && !self.calls().contains(&0));
     }
 
     /// The child of `record` whose command line holds `word`.
@@ -90,14 +90,14 @@ impl Tally {
     }
 }
 
+/// Keeps a process stopped.
+struct Stopper(i32);
+
 impl Drop for Stopper {
     fn drop(&mut self) {
         signal(self.0, libc::SIGCONT);
     }
 }
-
-/// Keeps a process stopped.
-struct Stopper(i32);
 
 fn stop(pid: i32) -> Stopper {
     signal(pid, libc::SIGSTOP);
@@ -164,10 +164,8 @@ fn a_stopped_sealer_leaves_a_counted_gap_and_the_recording_resumes() {
     drop(stopped);
     wait_until(|| number(&tally.scratch.trace()["events"]) > before + 300_000);
     let trace = tally.finish();
-    assert!(
-        number(&trace["lost_events"]) > 500_000
-            && trace["gaps"][0]["cause"].as_str().unwrap().contains("sealer")
-    );
+    assert!(number(&trace["lost_events"]) > 500_000, "{trace}");
+    assert!(trace["gaps"][0]["cause"].as_str().unwrap().contains("sealer"), "{}", trace["gaps"]);
 }
 
 #[test]
@@ -214,7 +212,7 @@ fn sigterm_is_passed_on_and_the_trace_is_sealed_before_record_ends() {
 #[test]
 fn a_spool_out_of_reach_is_a_missing_tail() {
     let local = Scratch::default();
-    let tally = Tally::start("", |command| drop(command.env("POOLSCOPE_SPOOL_DIR", local.path())));
+    let tally = Tally::start("", |command| _ = command.env("POOLSCOPE_SPOOL_DIR", local.path()));
     tally.await_calls(500_000);
     assert_eq!(
         (tally.scratch.files().len(), &tally.scratch.trace()["status"]),

@@ -8,11 +8,21 @@ mod glibc;
 mod malloc;
 mod next;
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use poolscope_schema::Body;
 
 use crate::sys;
 use crate::sys::thread::Entered;
 use crate::writer::{Session, current};
+
+static HAS_STARTED: AtomicBool = AtomicBool::new(false);
+
+/// False while the loader has yet to run this library's constructor, and so the program's `main`.
+pub fn has_started() -> bool {
+    HAS_STARTED.load(Relaxed)
+}
 
 /// Hooks can run before this. It is here for what is unsafe to do inside one, and so that a program
 /// that never allocates still gets its trace.
@@ -20,6 +30,7 @@ use crate::writer::{Session, current};
 #[unsafe(link_section = ".init_array")]
 static CONSTRUCTOR: extern "C" fn() = {
     extern "C" fn construct() {
+        HAS_STARTED.store(true, Relaxed);
         if let Some(thread) = Entered::new()
             && next::allocator(&thread).is_some()
         {

@@ -97,6 +97,14 @@ pub fn look_up(address: usize) -> Option<Rule> {
     Some(rule)
 }
 
+/// gimli's default has room for 192 registers, and would overflow a small thread's stack.
+struct SmallStorage;
+
+impl gimli::UnwindContextStorage<usize> for SmallStorage {
+    type Rules = [(gimli::Register, RegisterRule<usize>); 10];
+    type Stack = [gimli::UnwindTableRow<usize, Self>; 3];
+}
+
 fn read(module: &Module, address: u64) -> Option<(Base, i32, i16)> {
     let placement = module.placement;
     // The tables' lengths are not known, so a slice runs to the module's end.
@@ -113,7 +121,7 @@ fn read(module: &Module, address: u64) -> Option<(Base, i32, i16)> {
     let tables = index.eh_frame_ptr().direct().ok()?;
     let (frames, bases) =
         (EhFrame::new(from(tables as usize)?, NativeEndian), bases.set_eh_frame(tables));
-    let mut context = UnwindContext::new();
+    let mut context = UnwindContext::<usize, SmallStorage>::new_in();
     let row = index
         .table()?
         .unwind_info_for_address(&frames, &bases, &mut context, address, EhFrame::cie_from_offset)

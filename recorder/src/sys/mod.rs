@@ -31,15 +31,26 @@ unsafe extern "C" {
 /// Visits the environment. `std::env` would take a lock that the allocating caller may hold, and
 /// shells replace `getenv`.
 pub fn for_each_variable(mut visit: impl FnMut(&[u8], &[u8])) {
+    let mut split = |text: &[u8]| {
+        if let Some(equals) = text.iter().position(|&byte| byte == b'=') {
+            visit(&text[..equals], &text[equals + 1..]);
+        }
+    };
     // SAFETY: `environ` is null or a null-terminated array of C strings. As with `getenv`, the
     // program must not change it from another thread meanwhile.
     unsafe {
         let mut entry = environ;
-        while !entry.is_null() && !(*entry).is_null() {
-            let text = CStr::from_ptr(*entry).to_bytes();
-            if let Some(equals) = text.iter().position(|&byte| byte == b'=') {
-                visit(&text[..equals], &text[equals + 1..]);
+        // A hook can run before libc has set `environ`. Then it is still where the kernel put it:
+        // on the first stack, behind the count of arguments and the arguments.
+        #[cfg(feature = "preload")]
+        if entry.is_null() && !crate::preload::has_started() {
+            unsafe extern "C" {
+                static __libc_stack_end: *const usize;
             }
+            entry = __libc_stack_end.add(*__libc_stack_end + 2).cast();
+        }
+        while !entry.is_null() && !(*entry).is_null() {
+            split(CStr::from_ptr(*entry).to_bytes());
             entry = entry.add(1);
         }
     }

@@ -1,0 +1,115 @@
+"""What recording costs the recorded program, beside heaptrack: bench_record.py [WORKLOAD...]."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import workloads
+from harness import MIB, Round, interleave, median, report
+from workloads import Workload
+
+ROUNDS = int(os.environ.get("ROUNDS", 5))
+CHURN_EVENTS = 10_000_000
+# By mode of stacks, the share of heaptrack's added CPU time that may be added.
+TARGETS = {"off": 10, "sampled": 8, "all": 3}
+
+
+def added_s(name: str, costs: Round) -> float:
+    return costs[name].cpu_s - costs["plain"].cpu_s
+
+
+def share(name: str, costs: Round) -> float:
+    return added_s(name, costs) / added_s("heaptrack", costs)
+
+
+def measure(workload: Workload, scratch: Path) -> None:
+    contenders = {
+        mode: partial(workload.under_poolscope, scratch / mode, "--stacks", mode)
+        for mode in TARGETS
+    }
+    heaptrack = partial(workload.under_heaptrack, scratch / "heaptrack")
+    rounds = interleave({"heaptrack": heaptrack, "plain": workload.plain, **contenders}, ROUNDS)
+    (summary,) = workloads.ask("summary", scratch / "off")["traces"]
+    events = summary["events"]
+    if summary["lost_events"]:
+        raise RuntimeError("the recording dropped events")
+
+    def per_event(name: str) -> str:
+        return f"{median(rounds, partial(added_s, name)) / events * 1e9:.0f} ns"
+
+    report(
+        f"{workload.name}, {events / 1e6:.1f} M events: CPU that heaptrack adds to each",
+        per_event("heaptrack"),
+    )
+    for mode, divisor in TARGETS.items():
+        ratio = median(rounds, partial(share, mode))
+        measured = f"{ratio:.3f} of heaptrack's ({per_event(mode)})"
+        report(
+            f"{workload.name}: CPU added, stacks {mode}",
+            measured,
+            f"1/{divisor}",
+            ratio <= 1 / divisor,
+        )
+
+    sizes = [workloads.only_file(scratch / mode).stat().st_size / events for mode in TARGETS]
+    is_real = not workload.name.startswith("churn")
+    report(
+        f"{workload.name}: bytes per event, stacks off / sampled / all",
+        " / ".join(f"{size:.2f}" for size in sizes),
+        "0.5 with stacks off" if is_real else "",
+        sizes[0] <= 0.5 if is_real else None,
+    )
+    # The peak is that of the largest process, which with these workloads is the host.
+    added = max(median(rounds, partial(added_rss, mode)) for mode in TARGETS)
+    report(
+        f"{workload.name}: memory added to the process, in any mode",
+        f"{added / MIB:.1f} MiB",
+        "16 MiB",
+        added <= 16 * MIB,
+    )
+
+
+def added_rss(name: str, costs: Round) -> float:
+    return costs[name].peak_rss_bytes - costs["plain"].peak_rss_bytes
+
+
+def measure_starts(scratch: Path) -> None:
+    script = "i=0; while [ $i -lt 1000 ]; do /bin/true; i=$((i + 1)); done"
+    workload = Workload("starts", ["sh", "-c", script])
+    rounds = interleave(
+        {
+            "plain": workload.plain,
+            "recorded": partial(workload.under_poolscope, scratch / "starts"),
+        },
+        ROUNDS,
+    )
+    added_ms = median(rounds, lambda costs: costs["recorded"].wall_s - costs["plain"].wall_s)
+    ratio = median(rounds, lambda costs: costs["recorded"].wall_s / costs["plain"].wall_s)
+    sizes = sorted(path.stat().st_size for path in (scratch / "starts").iterdir())
+    report(
+        "1,000 runs of `true`",
+        f"{ratio:.1f} times as long, {added_ms:.2f} ms more and {sizes[len(sizes) // 2]} B each",
+    )
+
+
+def main() -> None:
+    by_name = {
+        "churn": workloads.churn(CHURN_EVENTS),
+        "churn2": workloads.churn(CHURN_EVENTS, threads=2),
+        "python": workloads.python(),
+        "sqlite": workloads.sqlite(),
+    }
+    with tempfile.TemporaryDirectory(dir=workloads.WORK) as scratch:
+        for name in sys.argv[1:] or [*by_name, "starts"]:
+            if name == "starts":
+                measure_starts(Path(scratch))
+            else:
+                measure(by_name[name], Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

@@ -95,7 +95,7 @@ fn the_blocks_of_a_range_are_those_of_the_original() {
 
     run("convert a.pscope -o b.pscope").exits(2).remarks("an existing trace");
     run("convert a.pscope -o a.pscope").exits(2).remarks("an input");
-    run("convert a.pscope --seq 500.. -o c.pscope").exits(2).remarks("no events with seq from 500");
+    run("convert a.pscope --seq 500.. -o c.pscope").exits(2).remarks("seq from 500");
     assert_eq!(directory.path().read_dir().unwrap().count(), 2);
 }
 

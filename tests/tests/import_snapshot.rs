@@ -140,6 +140,19 @@ fn padding_is_found_from_addresses_alone() {
 }
 
 #[test]
+fn settings_that_an_old_snapshot_lacks_are_read_from_its_blocks() {
+    let first_block = |segment: Value, request: u64, offset: u64| {
+        let history = [&[entry("alloc", offset, request)][..], &free(offset, request)].concat();
+        let empty = self::segment(offset, &[(offset / 2, None)]);
+        import(pickle(&snapshot(&[segment, empty], &history)), &[]).events[0].shape.block_bytes
+    };
+    let in_quarters = segment(0, &[(81_920, Some(70_000)), (2 * MIB - 81_920, None)]);
+    assert_eq!(first_block(in_quarters, 9000, 4 * MIB), 10_240);
+    let unsplit = segment(0, &[(50 * MIB, Some(40 * MIB))]);
+    assert_eq!(first_block(unsplit, 45 * MIB, 120 * MIB), 60 * MIB);
+}
+
+#[test]
 fn devices_merge_by_time_with_their_phases_pools_and_settings() {
     let at = |entry: Value, time_us: u64| with(entry, "time_us", 5000 + time_us);
     let note = |name: &str, stage: &str, time_us: u64| json!({"name": name, "stage": stage, "device": 0, "time_us": 5000 + time_us - 100});

@@ -90,6 +90,35 @@ fn a_table_read_and_written_again_has_the_same_rows() {
 }
 
 #[test]
+fn our_tables_further_columns_come_back_too() {
+    let table = "Allocator_Instance,Is_Allocate,Seq_ID,Req_Size,Cur_Alloc,Cur_Rsrv,Cur_Active,\
+                 Block_Size,Address,Time_us,Thread,Stream,Flags,Device_Free
+gpu:0,Allocate,0,10,512,2048,512,512,0x1000,5,7,16,inferred,
+gpu:0,Free,1,512,0,2048,512,512,0x1000,6,7,16,pending,
+gpu:0,Failed,2,4096,0,2048,512,4096,,8,9,0,,77
+";
+    let columns = "+active,block,address,time,thread,stream,flags,device-free";
+    let args = ["table", "-", "--format=csv", "--kind=allocate,free,failed", "--columns", columns];
+    assert_eq!(String::from_utf8(piped(table.as_bytes(), &args).stdout).unwrap(), table);
+}
+
+#[test]
+fn an_instance_is_its_number_however_a_spreadsheet_wrote_it() {
+    for written in ["94247477149696.0", "9.4247477149696E+13", "94,247,477,149,696"] {
+        assert_eq!(import(PADDLE.replacen("94247477149696", written, 2), &[]), import(PADDLE, &[]));
+    }
+    let odd = import(PADDLE.replacen("94247477149696", "#REF!", 1), &[]);
+    assert!(odd.remarks().contains("line 2 names a pool `#REF!`"));
+}
+
+#[test]
+fn accents_and_spaces_compare_however_they_are_encoded() {
+    let table = "run,rss_bytes\ncafé 1,5\ncafe\u{301}\u{a0}1,6\nother,7\n";
+    assert_eq!(import(table, &["--rows", "run=café 1"]).sizes(), [5, 6]);
+    assert_eq!(import(b"run,rss_bytes\ncaf\xe9,5\n", &["--rows", "run=cafe\u{301}"]).sizes(), [5]);
+}
+
+#[test]
 fn repeated_ids_or_a_numeric_instance_mark_a_table_as_paddles() {
     let basis = |table: &str| import(table, &[]).pools()[0].basis;
     assert_eq!(basis(OURS), Basis::Reported);
@@ -99,7 +128,7 @@ fn repeated_ids_or_a_numeric_instance_mark_a_table_as_paddles() {
     assert_eq!((ours.events[2].seq, ours.events[2].shape.block_bytes), (4, 512));
     assert_eq!((&*ours.pools()[1].name, ours.events[1].totals.reserved_bytes), ("=heap", None));
     assert_eq!(ours.gaps(), []);
-    assert_eq!(import(OURS.replace("\t512\t", "\t100\t"), &[]).gaps(), [(6, None)]);
+    assert_eq!(import(OURS.replace("\t512\t", "\t100\t"), &[]).gaps(), [(5, None)]);
 }
 
 #[test]
@@ -133,6 +162,7 @@ fn what_is_no_table_says_what_it_is() {
     refused("\u{feff}\r\n", &[], "it is empty");
     refused("Dear reader,\nthis is a letter.\n", &[], "not in a format");
     refused((0..=255).collect::<Vec<u8>>(), &[], "not in a format");
+    refused("\n```json\n{\"a\": 1}\n```", &[], "line 2: the JSON has a comment or a code fence");
     refused("1,2\n3,4\n", &[], "no header");
     refused("step,loss\n1,0.5\n", &[], "choose one with --column; it has `step`, `loss`");
 }
@@ -145,6 +175,9 @@ fn system_samples_give_a_series_samples_and_marks() {
     let samples = trace.pick(|_, body| if let Body::Sample(own) = body { Some(own) } else { None });
     let machine = (samples[2].machine_available_bytes, samples[2].machine_total_bytes);
     assert_eq!(machine, (Some(16_000_000_000), Some(64_000_000_000)));
+    assert_eq!(piped(SAMPLES.as_bytes(), &["table", "-", "--samples"]).stdout, SAMPLES.as_bytes());
+    let own = "time_s,used_gb,available_gb,percent,marker,rss_bytes\n0.00,,,,,5\n";
+    assert_eq!(import(own, &[]).sizes(), [5]);
 }
 
 #[test]

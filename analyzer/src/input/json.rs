@@ -34,6 +34,16 @@ pub fn recognises(head: &[u8]) -> bool {
     }
 }
 
+/// The line of a comment or a code fence that stands above what would be JSON.
+pub fn wrapper_line(head: &[u8]) -> Option<u64> {
+    let lines = (1..).zip(head.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii));
+    let mut lines = lines.filter(|(_, line)| !line.is_empty());
+    let is_wrapper =
+        |line: &[u8]| ["```", "//", "/*", "#"].iter().any(|w| line.starts_with(w.as_bytes()));
+    let (number, _) = lines.next().filter(|(_, line)| is_wrapper(line))?;
+    recognises(lines.find(|(_, line)| !is_wrapper(line))?.1).then_some(number)
+}
+
 impl<R: Read> Json<R> {
     pub fn new(reader: R) -> Json<R> {
         Json { input: Window::new(reader, "JSON"), closers: Vec::new(), needs_comma: false }

@@ -113,6 +113,10 @@ fn import_text(source: Source, options: &Options, sink: &mut Sink) -> fault::Res
     if json::recognises(source.head()) {
         return import_json(Json::new(source), options, sink);
     }
+    if let Some(line) = json::wrapper_line(source.head()) {
+        let cause = "the JSON has a comment or a code fence around it".to_owned();
+        return Err(Fault::Line { line, cause, help: "remove what is not JSON".to_owned() });
+    }
     if series::mprof::recognises(source.head()) {
         return series::mprof::import(source, sink);
     }

@@ -50,6 +50,10 @@ impl Sink {
         self.timed_note(None, None, body)
     }
 
+    pub fn note_at(&mut self, seq: u64, body: Body) -> Result<()> {
+        self.writer.note(&Note::at(seq, body)).map_err(Fault::Temporary)
+    }
+
     pub fn timed_note(
         &mut self,
         time_us: Option<u64>,

@@ -240,10 +240,12 @@ fn check_selects_notes(trace: &Trace, filters: &FilterArgs, filter: &Filter) -> 
     let points = meta.series.iter().flat_map(|series| &series.1).map(|point| point.time_us);
     let mut times = points.chain(meta.samples.iter().map(|(at, _)| at.time_us)).flatten();
     let has_notes = times.any(|time| filter.time_us().is_some_and(|all| all.contains(&time)));
-    let help = match trace.whole() {
-        None if by_time && has_notes => return Ok(()),
-        None => "it has no events at all; --time cuts samples and series, and --rows a table",
-        Some(_) => "widen the filter; `poolscope summary` shows what the trace holds",
-    };
-    Err(Error::lacks(trace.path(), format!("events with {}", filters.describe()), help))
+    let help = "it has no events at all; --time cuts samples and series, and --rows a table";
+    match trace.whole() {
+        None if by_time && has_notes => Ok(()),
+        None => {
+            Err(Error::lacks(trace.path(), format!("events with {}", filters.describe()), help))
+        }
+        Some(_) => Err(filters.nothing_selected(trace)),
+    }
 }

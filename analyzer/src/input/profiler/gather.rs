@@ -41,6 +41,7 @@ pub struct Gathered {
     pub is_paddle: bool,
     /// True once an element looked like one of a Chrome trace.
     pub has_elements: bool,
+    pub endless_ranges: u64,
     /// How many phases there are, by the number of bits in their duration.
     pub phases_by_duration: Vec<u64>,
     /// The duration and the thread of the longest phase.
@@ -62,7 +63,7 @@ impl Gathered {
             fields.read(json)?;
             self.has_elements |= !fields.ph.is_empty();
             let what = match (&fields.ph[..], &fields.name[..]) {
-                (b"i" | b"I", b"[memory]" | b"[OutOfMemory]") => self.memory(&fields, json)?,
+                (_, b"[memory]" | b"[OutOfMemory]") => self.memory(&fields, json)?,
                 (b"X", _) => self.range(&mut fields)?,
                 _ => None,
             };
@@ -95,7 +96,10 @@ impl Gathered {
             _ => return Ok(None),
         };
         let duration_ns = nanoseconds(&fields.dur).and_then(|ns| u64::try_from(ns).ok());
-        let Some(duration_ns) = duration_ns else { return Ok(None) };
+        let Some(duration_ns) = duration_ns else {
+            self.endless_ranges += 1;
+            return Ok(None);
+        };
         make_stable(&mut fields.name);
         let call_stack =
             (!fields.call_stack.is_empty()).then(|| self.names.add(&fields.call_stack));
@@ -168,6 +172,7 @@ fn place(fields: &Fields) -> Place {
     let index = integer(&fields.device_id).and_then(|id| id.try_into().ok()).unwrap_or(0);
     // The numbers are those of `c10::DeviceType`.
     match integer(&fields.device_type) {
+        None if integer(&fields.device_id) >= Some(0) => Place::Gpu { index, is_caching: false },
         None | Some(0 | 2 | 5) => Place::Cpu,
         Some(14) => Place::Named("meta".to_owned()),
         Some(kind) => Place::Gpu { index, is_caching: kind == 1 || kind == 6 },

@@ -96,7 +96,7 @@ impl Profile {
     }
 
     pub fn is_found(&self) -> bool {
-        self.has_event_list || self.gathered.has_elements
+        self.has_event_list || self.gathered.has_elements || !self.gathered.devices.is_empty()
     }
 
     pub fn write(self, sink: &mut Sink) -> Result<()> {
@@ -104,6 +104,10 @@ impl Profile {
         let Some(pid) = gathered.devices.first().map(|device| device.pid) else {
             return Err(Fault::NoMemoryEvents);
         };
+        if gathered.endless_ranges > 0 {
+            let ranges = units::counted(gathered.endless_ranges, "range");
+            sink.remark(format!("left out {ranges} without a duration"))?;
+        }
         let shortest_phase_bits = thin_out(&gathered.phases_by_duration, sink)?;
         // The phases of the thread that drives the run apply to all: backward runs on another.
         let main_thread = gathered.longest_phase.map(|(_, thread)| thread);

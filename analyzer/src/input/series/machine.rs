@@ -11,6 +11,7 @@ use crate::units;
 
 struct Reading {
     time_us: Option<u64>,
+    rss: Option<u64>,
     used: Option<u64>,
     available: Option<u64>,
     marker: String,
@@ -20,6 +21,8 @@ pub struct Machine {
     used: SizeColumn,
     available: SizeColumn,
     percent: Option<usize>,
+    /// `poolscope table --samples` can add it.
+    rss: Option<SizeColumn>,
     samples: Vec<Reading>,
     /// The sums of the available bytes, and of their share of the whole.
     available_sums: (f64, f64),
@@ -33,9 +36,15 @@ impl Machine {
             used: column("used_gb")?,
             available: column("available_gb")?,
             percent: table.find("percent"),
+            rss: column("rss_bytes"),
             samples: Vec::new(),
             available_sums: (0.0, 0.0),
         })
+    }
+
+    /// False for the samples of a process alone.
+    pub fn has_used(&self, table: &Table) -> bool {
+        self.rss.is_none() || table.sample().iter().any(|row| !row.cell(self.used.index).is_empty())
     }
 
     pub fn add(
@@ -51,7 +60,8 @@ impl Machine {
             self.available_sums.0 += available as f64;
             self.available_sums.1 += 1.0 - percent.to_f64() / 100.0;
         }
-        self.samples.push(Reading { time_us, used, available, marker });
+        let rss = self.rss.as_ref().map_or(Ok(None), |rss| rss.read(table, row))?;
+        self.samples.push(Reading { time_us, rss, used, available, marker });
         Ok(())
     }
 
@@ -65,11 +75,12 @@ impl Machine {
                 "the machine's memory, about {total}, is inferred from `percent`"
             ))?;
         }
-        for Reading { time_us, used, available, marker } in self.samples {
+        for Reading { time_us, rss, used, available, marker } in self.samples {
             for name in marker.split(';').map(str::trim).filter(|name| !name.is_empty()) {
                 sink.timed_note(time_us, None, Body::Mark { name: name.to_owned() })?;
             }
             let sample = Sample {
+                rss_bytes: rss,
                 machine_used_bytes: used,
                 machine_available_bytes: available,
                 machine_total_bytes,

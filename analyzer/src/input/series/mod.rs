@@ -12,6 +12,7 @@ use poolscope_schema::note::Point;
 
 use super::fault::{Fault, Result, quoted};
 use super::sink::Sink;
+use super::text::plain;
 use super::{Options, limits};
 use crate::units;
 
@@ -65,7 +66,8 @@ fn chosen_rows(options: &Options) -> Result<Vec<(&str, &str)>> {
 }
 
 fn same_text(first: &str, second: &str) -> bool {
-    first.to_lowercase() == second.to_lowercase()
+    first.eq_ignore_ascii_case(second)
+        || plain(first).to_lowercase() == plain(second).to_lowercase()
 }
 
 /// The distinct values of a column, as far as they are few.

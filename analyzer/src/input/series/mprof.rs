@@ -17,7 +17,7 @@ use super::Allowance;
 use crate::input::fault::{Fault, Result, quoted};
 use crate::input::sink::{Sink, clipped};
 use crate::input::text::number::{self, Decimal};
-use crate::input::text::{Lines, to_text};
+use crate::input::text::{Lines, plain, to_text};
 
 const MIB: u64 = 1 << 20;
 const SECOND_US: u64 = 1_000_000;
@@ -42,7 +42,7 @@ pub fn import(reader: impl Read, sink: &mut Sink) -> Result<()> {
     let (mut own, mut marks) = (Vec::<(u64, u64)>::new(), Vec::<(u64, String)>::new());
     let mut children = BTreeMap::<String, Vec<(u64, u64)>>::new();
     while let Some(line) = lines.next_line()? {
-        let text = to_text(line).into_owned();
+        let text = plain(&to_text(line));
         let fault = |cause: &str| Fault::Line {
             line: lines.number(),
             cause: format!("{} {cause}", quoted(&text)),

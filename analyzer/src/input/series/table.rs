@@ -68,7 +68,7 @@ pub fn import(mut table: Table, options: &Options, sink: &mut Sink) -> Result<()
     let mut machine = Machine::find(&table);
     let base = if machine.is_some() { 1000 } else { 1024 };
     let columns = match &machine {
-        Some(_) if options.column.is_none() => {
+        Some(machine) if options.column.is_none() && machine.has_used(&table) => {
             let used = Options { column: Some("used_gb".to_owned()), ..options.clone() };
             SizeColumn::choose(&table, &used, base)?
         }

@@ -2,7 +2,7 @@
 //! and for splitting a free block, under the snapshot's settings.
 
 use poolscope_schema::Flags;
-use poolscope_schema::note::Segment;
+use poolscope_schema::note::{Block, Segment};
 
 use super::device::{Device, History};
 use super::entries::Action;
@@ -55,7 +55,29 @@ impl Sizing {
             for_plain += u64::from(taken == without && taken != with);
             for_padded += u64::from(taken == with && taken != without);
         }
-        if for_padded > 8 * for_plain { padded } else { plain }
+        let sizing = if for_padded > 8 * for_plain { padded } else { plain };
+        if settings.is_empty() { sizing.fitted_to(&device.blocks) } else { sizing }
+    }
+
+    /// Before PyTorch 2.3 a snapshot has no settings, but its blocks can betray two of them.
+    fn fitted_to(self, blocks: &[Block]) -> Sizing {
+        let explains = |sizing: &Sizing| {
+            blocks.iter().all(|block| match sizing.rounded(block.size_bytes) {
+                rounded @ ..=SMALL_BYTES => block.block_bytes == rounded,
+                rounded => block.block_bytes >= rounded,
+            })
+        };
+        let mut candidates =
+            [0, 2, 4, 8, 16, 32, 64].into_iter().map(|n| Sizing { divisions: [n; 16], ..self });
+        let sizing = candidates.find(explains).unwrap_or(self);
+        // Only an oversize block keeps a long tail, so the limit is at most the least of those.
+        let sizes =
+            blocks.iter().map(|block| (sizing.rounded(block.size_bytes), block.block_bytes));
+        let oversize = sizes.filter(|&(rounded, block)| {
+            rounded >= LARGE_PAGE_BYTES && block.saturating_sub(rounded) > SMALL_BYTES
+        });
+        let max_split_bytes = oversize.map(|(rounded, _)| rounded).min().unwrap_or(u64::MAX);
+        Sizing { max_split_bytes, ..sizing }
     }
 
     fn from_settings(settings: &[(String, String)]) -> Sizing {

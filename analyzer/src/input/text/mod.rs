@@ -10,6 +10,7 @@ use std::borrow::Cow;
 
 use encoding_rs::{Encoding, UTF_16BE, UTF_16LE, WINDOWS_1252};
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use unicode_normalization::UnicodeNormalization;
 
 pub use self::header::{Column, words};
 pub use self::lines::Lines;
@@ -42,6 +43,14 @@ fn unmarked_utf16(head: &[u8]) -> Option<&'static Encoding> {
         2 * latin.count() > units.len()
     };
     [(1, UTF_16LE), (0, UTF_16BE)].into_iter().find(|e| is_mostly_zero(e.0)).map(|e| e.1)
+}
+
+/// Text that a person may have typed or pasted, with one spelling for accents and for spaces.
+pub fn plain(text: &str) -> String {
+    if text.is_ascii() {
+        return text.to_owned();
+    }
+    text.nfc().map(|c| if c.is_whitespace() && !c.is_ascii() { ' ' } else { c }).collect()
 }
 
 /// Bytes that are not UTF-8 most likely come from a Windows program.

@@ -5,7 +5,7 @@ use std::io::Read;
 use super::header::{Column, Layout};
 use super::lines::Lines;
 use super::number::{self, Amount, Decimal, NoNumber};
-use super::to_text;
+use super::{plain, to_text};
 use crate::input::fault::{Fault, Result, quoted};
 use crate::input::source::Source;
 
@@ -72,7 +72,7 @@ impl<R: Read> Rows<R> {
             }
             let cells =
                 self.record.iter().filter(|cell| self.separator != b' ' || !cell.is_empty());
-            let cells: Vec<String> = cells.map(|cell| trimmed(&to_text(cell)).to_owned()).collect();
+            let cells: Vec<String> = cells.map(|cell| plain(trimmed(&to_text(cell)))).collect();
             if cells.iter().any(|cell| !cell.is_empty()) {
                 return Ok(Some(Row { line, cells }));
             }

@@ -1,0 +1,146 @@
+//! What to do next, written from a report's own figures.
+
+use super::{Course, Rule, Trend, Verdict};
+use crate::units::{self, size};
+
+/// A slope in bytes, which may be less than one.
+pub fn rate(bytes: f64) -> String {
+    if bytes.abs() < 10.0 && bytes != 0.0 {
+        let digits = format!("{:+.2}", bytes);
+        return format!("{} B", if digits.ends_with("0.00") { "0" } else { &digits });
+    }
+    units::size_change(bytes.round() as i128)
+}
+
+pub(super) fn advise(trend: &Trend) -> Vec<String> {
+    let (point, mut advice) = (trend.series.point, Vec::new());
+    if trend.rule == Rule::Thresholds && trend.default_verdict != trend.verdict {
+        advice.push(format!(
+            "The default rule, which allows for this series' own noise, says {}. The rest of this \
+             advice follows it.",
+            trend.default_verdict
+        ));
+    }
+    let Some(shape) = &trend.shape else {
+        let needed = trend.least_points();
+        advice.push(match point {
+            "step" | "repeat" => format!("Record at least {needed} {point}s, or use `--by time`."),
+            _ => format!("Record a longer run: a verdict takes at least {needed} {point}s."),
+        });
+        return advice;
+    };
+    match trend.default_verdict {
+        Verdict::MonotonicGrowth => growth(trend, &mut advice),
+        Verdict::PossibleAllocatorRetention => retention(trend, &mut advice),
+        Verdict::StablePlateau => advice.push(format!(
+            "Nothing to fix. Allow for the highest peak, {}. A leak slower than {} a {point} could \
+             still hide in the noise; a longer run would lower that bound.",
+            size(trend.metrics.highest_bytes),
+            rate(shape.detectable_slope).trim_start_matches('+'),
+        )),
+        Verdict::InsufficientEvidence => advice.push(format!(
+            "Record a longer run, with at least {} {point}s. Growth of {} a {point} fits these \
+             figures, but so does wandering, or one long cycle.",
+            units::count(2 * trend.series.rows.len() as u64),
+            rate(shape.slope),
+        )),
+    }
+    let largest = shape.steps.iter().max_by_key(|step| step.change_bytes);
+    if let Some(step) =
+        largest.filter(|step| step.change_bytes as f64 > 5.0 * shape.noise_bytes as f64)
+        && shape.course != Course::Growing
+        && let Some(row) = trend.series.rows.get(step.point)
+    {
+        let change = units::size_change(step.change_bytes.into());
+        advice.push(format!(
+            "See what happens at {point} {}: the level moves by {change}.",
+            row.label
+        ));
+    }
+    if let Some(limit) = &trend.limit {
+        let (bytes, used) = (size(limit.limit_bytes), limit.used_bytes);
+        if let Some(points) = limit.points_left.filter(|&points| points > 0) {
+            let left = match limit.time_left_us.map(units::duration) {
+                Some(time) if point == "step" => {
+                    format!("{} ({time})", units::counted(points, point))
+                }
+                time => time.unwrap_or_else(|| units::counted(points, point)),
+            };
+            advice.push(format!(
+                "Until it is fixed, restart within {left}: at this rate it then reaches {bytes}."
+            ));
+        } else if used >= limit.limit_bytes / 10 * 9 {
+            let share = units::percent(used as f64 / limit.limit_bytes.max(1) as f64);
+            advice.push(format!("Make room: the latest peaks take {share} of the limit, {bytes}."));
+        }
+    }
+    advice
+}
+
+fn growth(trend: &Trend, advice: &mut Vec<String>) {
+    advice.push(match (trend.sites.first(), &trend.series.pool) {
+        (Some(site), _) => format!(
+            "Start at {}: it holds {}{} more than after warm-up. Find what keeps those blocks.",
+            site.name,
+            if site.error_bytes.is_some() { "about " } else { "" },
+            size(site.bytes)
+        ),
+        (None, Some(_)) => {
+            "Record with `--stacks all`, and this report will name the call sites that grew.".into()
+        }
+        (None, None) => "A bare series cannot say who holds the memory. Run the job under \
+                         `poolscope record`, and `trend` will name the call sites that grew."
+            .into(),
+    });
+    if let Some(split) = trend.split
+        && let Some(idle) = split.idle_bytes.filter(|&idle| idle / 2 > split.live_bytes.max(0))
+    {
+        advice.push(format!(
+            "Idle memory grew by {}, far more than live data did: the blocks that stay may pin the \
+             free space around them. `poolscope blocks --at end` shows which.",
+            size(idle.unsigned_abs())
+        ));
+    }
+}
+
+fn retention(trend: &Trend, advice: &mut Vec<String>) {
+    let Some(footprint) = &trend.footprint else {
+        advice.push(format!(
+            "Allow for the level that it reached, {}, not for the one after warm-up.",
+            size(trend.metrics.highest_bytes)
+        ));
+        advice.push(
+            "A cache that filled looks the same as an allocator that keeps freed memory. Run the \
+             job under `poolscope record`, and `trend` will tell them apart."
+                .into(),
+        );
+        return;
+    };
+    let split = trend.split.unwrap_or_default();
+    let grown = |bytes: Option<i64>| size(bytes.map_or(footprint.growth_bytes, i64::unsigned_abs));
+    let pool = trend.series.pool.as_deref().unwrap_or_default();
+    advice.push(match (footprint.measure, split.idle_bytes) {
+        ("reserved", idle) => format!(
+            "The allocator holds {} that nothing uses. {}",
+            grown(idle.filter(|_| !footprint.left_by_burst)),
+            match pool {
+                "heap" => "Live blocks between free ones keep a heap from shrinking: \
+                           `poolscope blocks --at end` shows them. Allocate long-lived data apart \
+                           from scratch data, or try `malloc_trim`.",
+                _ if pool.starts_with("gpu:") => "`poolscope replay` shows which allocator \
+                           settings would reserve less, and `poolscope blocks` what pins it.",
+                _ => "`poolscope blocks --at end` shows the live blocks that pin it.",
+            }
+        ),
+        (measure, Some(_)) => format!(
+            "{measure} grew by {} outside pool {pool}. Look at other pools, direct mappings, thread \
+             stacks, and libraries with allocators of their own.",
+            grown(split.outside_bytes)
+        ),
+        (measure, None) => format!(
+            "{measure} grew by {} beyond the live data. Pool {pool} does not say what it reserves, \
+             so that is either idle in its allocator or outside it: see the allocator's statistics.",
+            grown(split.outside_bytes)
+        ),
+    });
+}

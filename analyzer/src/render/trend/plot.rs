@@ -1,0 +1,113 @@
+//! The peaks, their rolling mean, the footprint above them, and the limit as a dashed line.
+
+use crate::analysis::trend::{Row, Trend, rolling_means};
+use crate::render::canvas::{
+    Anchor, Axis, Canvas, Color, Panel, Point, Rect, Stroke, Swatch, TextStyle,
+};
+use crate::units;
+
+const PEAKS: Stroke = Stroke::solid(Color::BLUE.alpha(0.75), 2.0);
+const MEAN: Stroke = Stroke::solid(Color::ORANGE, 4.0);
+const FLOORS: Stroke = Stroke::solid(Color::CYAN, 2.0);
+const RESERVED: Stroke = Stroke::solid(Color::PURPLE, 2.5);
+const SYSTEM: Stroke = Stroke::solid(Color::MUTED, 2.0);
+const LIMIT: Stroke = Stroke::dashed(Color::RED, 3.0);
+const WARM_UP: Color = Color::hex(0xf0f0f0);
+/// A limit further above the data than this factor would flatten them, so it is drawn out of scale.
+const FARTHEST_LIMIT: u64 = 3;
+
+pub fn plot(trend: &Trend, name: &str) -> Canvas {
+    let (series, mut canvas) = (&trend.series, Canvas::new(1920, 1080));
+    let column =
+        |figure: fn(&Row) -> Option<u64>| series.rows.iter().map(figure).collect::<Vec<_>>();
+    let floors = column(|row| row.floor_bytes);
+    let mut curves = vec![
+        (series.system.unwrap_or_default().to_owned(), SYSTEM, column(|row| row.system_bytes)),
+        ("Reserved".to_owned(), RESERVED, column(|row| row.reserved_bytes)),
+        ("Troughs".to_owned(), FLOORS, if trend.growth_in_floors { floors } else { Vec::new() }),
+        (
+            series.pool.as_ref().map_or("Peak", |_| "Peak allocated").to_owned(),
+            PEAKS,
+            column(|r| Some(r.peak_bytes)),
+        ),
+        (
+            format!("Rolling mean of {}", trend.metrics.window),
+            MEAN,
+            rolling_means(&series.peaks(), trend.metrics.window),
+        ),
+    ];
+    curves.retain(|curve| curve.2.iter().any(Option::is_some));
+
+    let values = || curves.iter().flat_map(|curve| curve.2.iter().flatten().copied());
+    let (least, most) = (values().min().unwrap_or(0), values().max().unwrap_or(0));
+    let limit = trend.limit.map(|limit| limit.limit_bytes);
+    let near_limit = limit.filter(|&limit| limit / FARTHEST_LIMIT <= most);
+    let low = near_limit.map_or(least, |limit| limit.min(least)) as f64;
+    let high = near_limit.map_or(most, |limit| limit.max(most)) as f64;
+    let margin = (0.08 * (high - low)).max(high / 200.0).max(1.0);
+    let headroom = if near_limit == limit { 1.0 } else { 2.0 };
+    let y = Axis::sizes((low - margin).max(0.0), high + headroom * margin);
+
+    // Steps keep their own numbers, if those rise.
+    let numbers: Option<Vec<f64>> =
+        series.rows.iter().map(|row| row.label.parse::<u64>().ok().map(|n| n as f64)).collect();
+    let times: Option<Vec<f64>> = series.rows.iter().map(|row| Some(row.time_us? as f64)).collect();
+    let rising = |xs: &Vec<f64>| xs.is_sorted_by(|a, b| a < b);
+    let times = times.filter(|xs| !matches!(series.point, "step" | "repeat") && rising(xs));
+    let (x_title, axis): (_, fn(f64, f64) -> Axis) =
+        if times.is_some() { ("time", Axis::times) } else { (series.point, Axis::counts) };
+    let counted = || (0..series.rows.len()).map(|index| index as f64).collect();
+    let xs = times.or(numbers.filter(rising)).unwrap_or_else(counted);
+    let (first, last) = (xs.first().copied().unwrap_or(0.0), xs.last().copied().unwrap_or(0.0));
+    let area = Rect { left: 180.0, top: 165.0, right: 1870.0, bottom: 985.0 };
+    let panel = Panel::new(area, axis(first, last.max(first + 1.0)), y);
+
+    let mut legend: Vec<_> =
+        curves.iter().rev().map(|c| (Swatch::Line(c.1), c.0.clone())).collect();
+    if let Some(&judged_from) = trend.shape.as_ref().and_then(|shape| xs.get(shape.skipped_points))
+    {
+        canvas.rect(Rect { right: panel.x_pixel(judged_from), ..area }, WARM_UP);
+        legend.push((Swatch::Patch(Color::GRID), "Warm-up, not judged".to_owned()));
+    }
+    panel.draw_grid(&mut canvas);
+    for (_, stroke, values) in &curves {
+        let known = xs.iter().zip(values).filter_map(|(&x, &y)| Some(panel.at(x, y? as f64)));
+        let points = thinned(known);
+        if points.len() <= 60 && *stroke != MEAN {
+            points.iter().for_each(|&point| canvas.circle(point, 4.0, stroke.color));
+        }
+        canvas.line(points, *stroke);
+    }
+    if let Some(limit) = limit {
+        let y = near_limit.map_or(area.top + 14.0, |limit| panel.y_pixel(limit as f64));
+        canvas.line([(area.left, y), (area.right, y)], LIMIT);
+        let far = if near_limit.is_some() { "" } else { ", far above this scale" };
+        let style = TextStyle::SMALL.color(Color::RED).anchor(Anchor::Start);
+        canvas.text(
+            (area.left + 12.0, y + 20.0),
+            &format!("Limit: {}{far}", units::size(limit)),
+            style,
+        );
+    }
+    panel.draw_y_axis(&mut canvas, "memory");
+    panel.draw_x_axis(&mut canvas, x_title);
+    let title = format!("{}: {name}", trend.verdict);
+    canvas.heading(area.left, &title, &format!("{} ({})", trend.reason, super::subject(trend)));
+    canvas.legend((area.left, 130.0), &legend);
+    canvas
+}
+
+/// Of the points in each pixel column, only the highest and the lowest, so that no spike is lost.
+fn thinned(points: impl Iterator<Item = Point>) -> Vec<Point> {
+    let points: Vec<Point> = points.collect();
+    let mut kept = Vec::new();
+    for column in points.chunk_by(|a, b| a.0.floor() == b.0.floor()) {
+        let by_height = |a: &&Point, b: &&Point| a.1.total_cmp(&b.1);
+        let ends = [column.iter().min_by(by_height), column.iter().max_by(by_height)];
+        let mut ends: Vec<Point> = ends.into_iter().flatten().copied().collect();
+        ends.sort_by(|a, b| a.0.total_cmp(&b.0));
+        ends.dedup();
+        kept.extend(ends);
+    }
+    kept
+}

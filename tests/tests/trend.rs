@@ -1,0 +1,209 @@
+//! `poolscope trend`, on a public series, on made-up jobs and on recorded programs.
+
+mod job;
+
+use std::fs;
+use std::path::Path;
+
+use job::{Job, MIB, STEP_US};
+use poolscope_tests::{compile, poolscope, public_data};
+use serde_json::{Value, json};
+use tempfile::tempdir;
+
+fn trend_of(job: Job, options: &[&str]) -> Value {
+    let dir = tempdir().unwrap();
+    job.write(dir.path().join("job.pscope"));
+    poolscope(&dir, [&["trend", "job.pscope", "--json"], options].concat()).exits(0).json()
+}
+
+fn write_series(path: &Path, bytes: impl Iterator<Item = u64>) {
+    let rows: String = bytes.enumerate().map(|(step, bytes)| format!("{step},{bytes}\n")).collect();
+    fs::write(path, format!("step,peak_bytes\n{rows}")).unwrap();
+}
+
+#[test]
+fn the_public_series_gets_its_known_metrics_and_verdict() {
+    let Some(data) = public_data() else { return };
+    let input = ["trend", "series/memory_by_shard.csv", "--rows", "split=train", "--json"];
+    for rule in ["thresholds", "default"] {
+        let trend = poolscope(&data, [&input[..], &["--rule", rule]].concat()).exits(0).json();
+        assert_eq!(trend["verdict"], "POSSIBLE_ALLOCATOR_RETENTION");
+        for (name, expected) in [
+            ("points", "406.00"),
+            ("first_window_mean_mib", "892.29"),
+            ("last_window_mean_mib", "1031.22"),
+            ("growth_mib", "138.93"),
+            ("slope_mib_per_step", "0.36"),
+            ("r_squared", "0.82"),
+            ("last_window_deviation_mib", "10.47"),
+            ("last_window_range_mib", "46.42"),
+            ("last_window_rising_share", "0.48"),
+            ("highest_mib", "1058.64"),
+            ("lowest_mib", "769.37"),
+        ] {
+            assert_eq!(format!("{:.2}", trend["metrics"][name].as_f64().unwrap()), expected);
+        }
+    }
+}
+
+#[test]
+fn a_few_iterations_of_healthy_training_are_not_called_growth() {
+    let Some(data) = public_data() else { return };
+    let verdict =
+        |name: &str| poolscope(&data, ["trend", name, "--json"]).exits(0).json()["verdict"].clone();
+    for name in ["complete-train", "complete-windows", "npu-complete", "midrun-train-usermeta"] {
+        assert_ne!(verdict(&format!("snapshots/{name}.pickle")), "MONOTONIC_GROWTH", "{name}");
+    }
+    assert_eq!(verdict("profiler/cpu-only.json"), "MONOTONIC_GROWTH");
+}
+
+#[test]
+fn a_leak_gets_its_slope_its_site_and_the_time_to_the_limit() {
+    let trend = trend_of(Job { leak_bytes: MIB, ..Job::default() }, &["--limit", "1000MiB"]);
+    assert_eq!(trend["verdict"], "MONOTONIC_GROWTH");
+    assert_eq!(trend["shape"]["slope_bytes_per_point"].as_f64().unwrap().round(), MIB as f64);
+    assert_eq!(trend["sites"].as_array().unwrap().len(), 1);
+    assert_eq!(trend["sites"][0]["name"], "remember (train.py:40)");
+    let grown = 80 * MIB as i64;
+    assert_eq!(
+        trend["split"],
+        json!({"live_bytes": grown, "idle_bytes": -grown, "outside_bytes": 0})
+    );
+    // The device has 900 MiB in use, and 330 MiB of that is idle in the allocator.
+    let left = trend["limit"]["points_left"].as_u64().unwrap();
+    assert!((429..=430).contains(&left), "{}", trend["limit"]);
+    assert!(trend["limit"]["time_left_us"].as_u64().unwrap().abs_diff(430 * STEP_US) < STEP_US);
+}
+
+#[test]
+fn a_leak_that_noisy_peaks_hide_shows_in_the_troughs() {
+    let trend = trend_of(Job { leak_bytes: 512, jitter_bytes: 200 * MIB, ..Job::default() }, &[]);
+    assert_eq!(trend["verdict"], "MONOTONIC_GROWTH");
+    assert_eq!(trend["growth_in_floors"], true);
+    assert_eq!(trend["sites"][0]["name"], "remember (train.py:40)");
+}
+
+#[test]
+fn growth_without_live_data_is_placed_in_the_allocator_or_outside_it() {
+    let idle = trend_of(Job { idle_bytes: 2 * MIB, ..Job::default() }, &[]);
+    assert_eq!(idle["verdict"], "POSSIBLE_ALLOCATOR_RETENTION");
+    assert_eq!(
+        idle["split"],
+        json!({"live_bytes": 0, "idle_bytes": 160 * MIB, "outside_bytes": 0})
+    );
+    assert_eq!(idle["limit"]["limit_bytes"], 4096 * MIB);
+
+    let outside = trend_of(Job { outside_bytes: 2 * MIB, ..Job::default() }, &[]);
+    assert_eq!(outside["verdict"], "POSSIBLE_ALLOCATOR_RETENTION");
+    assert_eq!(outside["footprint"]["measure"], "device memory");
+    assert_eq!(outside["split"]["outside_bytes"], 160 * MIB);
+}
+
+#[test]
+fn peaks_are_taken_by_step_phase_or_time_and_within_filters() {
+    let job = Job { jitter_bytes: MIB, ..Job::default() };
+    for (options, points, least_mib) in [
+        (&[][..], 100, 170),
+        (&["--by", "phase:forward"], 100, 150),
+        (&["--phase", "forward", "--step", "20..59"], 40, 150),
+        (&["--by", "200ms"], 50, 170),
+        (&["--measure", "reserved"], 100, 600),
+        (&["--measure", "rss"], 100, 900),
+    ] {
+        let trend = trend_of(job.clone(), options);
+        assert_eq!(trend["metrics"]["points"], points, "{options:?}");
+        assert_eq!(
+            trend["metrics"]["lowest_bytes"].as_u64().unwrap() / MIB,
+            least_mib,
+            "{options:?}"
+        );
+    }
+    assert_eq!(trend_of(job, &[])["verdict"], "STABLE_PLATEAU");
+}
+
+#[test]
+fn too_few_points_give_no_verdict_and_a_gap_is_named() {
+    let trend = trend_of(Job { steps: 12, leak_bytes: MIB, has_gap: true, ..Job::default() }, &[]);
+    assert_eq!(trend["verdict"], "INSUFFICIENT_EVIDENCE");
+    assert_eq!(trend["shape"], Value::Null);
+    assert!(trend["remarks"][0].as_str().unwrap().contains("1 gap"));
+}
+
+#[test]
+fn the_default_rule_sees_the_noisy_leak_that_thresholds_call_retention() {
+    let dir = tempdir().unwrap();
+    let noise = |step: u64| ((step * step * 2654435761) >> 7) % (35 * MIB);
+    write_series(&dir.path().join("s.csv"), (0..300).map(|step| (800 + step) * MIB + noise(step)));
+    let run = |rule| poolscope(&dir, ["trend", "s.csv", "--json", "--rule", rule]).exits(0).json();
+    assert_eq!(run("thresholds")["verdict"], "POSSIBLE_ALLOCATOR_RETENTION");
+    assert_eq!(run("default")["verdict"], "MONOTONIC_GROWTH");
+}
+
+#[test]
+fn a_directory_gets_the_page_the_plot_the_peaks_and_the_json() {
+    let dir = tempdir().unwrap();
+    write_series(&dir.path().join("s.csv"), (0..40).map(|step| (100 + step) * MIB));
+    let args = ["trend", "s.csv", "-o", "out/", "-o", "plot.svg", "--limit", "200MiB"];
+    assert!(poolscope(&dir, args).exits(0).stdout.starts_with("MONOTONIC_GROWTH\n"));
+    let read = |name: &str| fs::read(dir.path().join(name)).unwrap();
+    let text = |name: &str| String::from_utf8(read(name)).unwrap();
+    assert!(read("out/trend.png").starts_with(b"\x89PNG"));
+    assert!(text("plot.svg").contains("Limit: 200 MiB"));
+    assert!(text("out/trend.csv").ends_with(&format!(
+        "39,{},139.000,{}\n",
+        139 * MIB,
+        249 * MIB / 2
+    )));
+    let page = text("out/trend.md");
+    assert!(page.contains("**MONOTONIC_GROWTH**") && page.contains("| 10 | 110.000 |"), "{page}");
+    assert!(!page.contains("| 9 | 109.000 |"));
+    assert_eq!(
+        serde_json::from_str::<Value>(&text("out/trend.json")).unwrap()["metrics"]["points"],
+        40
+    );
+
+    poolscope(&dir, ["trend", "s.csv", "-o", "s.csv"]).exits(2).remarks("will not replace");
+    poolscope(&dir, ["trend", "s.csv", "-o", "a.docx"]).exits(2).remarks(".md, .png");
+    poolscope(&dir, ["trend", "s.csv", "--by", "step"]).exits(2).remarks("leave out --by");
+}
+fn recorded(source: &str, arguments: &[&str]) -> Value {
+    let (dir, program) = (tempdir().unwrap(), compile(source));
+    let record = ["record", "-o", "run", "--", program.to_str().unwrap()];
+    poolscope(&dir, [&record, arguments].concat()).exits(0);
+    poolscope(&dir, ["trend", "run", "--json"]).exits(0).json()
+}
+
+#[test]
+fn a_recorded_leak_is_growth_even_if_it_is_freed_at_exit() {
+    for arguments in [&[][..], &["free"]] {
+        let trend = recorded("trend_leak.c", arguments);
+        assert_eq!(trend["verdict"], "MONOTONIC_GROWTH", "{}", trend["reason"]);
+        assert!(
+            trend["sites"][0]["name"].as_str().unwrap().starts_with("open_session (trend_leak.c:")
+        );
+    }
+}
+
+#[test]
+fn a_recorded_pinned_heap_is_retention() {
+    let trend = recorded("trend_pinned.c", &[]);
+    assert_eq!(trend["verdict"], "POSSIBLE_ALLOCATOR_RETENTION", "{}", trend["reason"]);
+    assert!(trend["split"]["idle_bytes"].as_u64().unwrap() > MIB, "{}", trend["split"]);
+}
+
+#[test]
+fn a_heap_that_a_burst_left_pinned_is_retention() {
+    let trend = recorded("trend_burst.c", &[]);
+    assert_eq!(trend["verdict"], "POSSIBLE_ALLOCATOR_RETENTION", "{}", trend["reason"]);
+    assert!(
+        trend["footprint"]["growth_bytes"].as_u64().unwrap() > 25 * MIB,
+        "{}",
+        trend["footprint"]
+    );
+}
+
+#[test]
+fn a_recorded_healthy_program_is_a_plateau() {
+    let trend = recorded("trend_healthy.c", &[]);
+    assert_eq!(trend["verdict"], "STABLE_PLATEAU", "{}", trend["reason"]);
+}

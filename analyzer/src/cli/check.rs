@@ -1,11 +1,149 @@
 //! `poolscope check`.
 
-use super::context::Context;
-use crate::{Error, Result};
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+
+use rayon::prelude::*;
+
+use super::context::{Choice, Context};
+use crate::analysis::check::{Baseline, Check, Finding, Gate, Limits, Tolerance};
+use crate::analysis::summary::{Request, TraceSummary};
+use crate::render::check::report;
+use crate::scan::{FilterArgs, Progress};
+use crate::{Error, Result, input, units};
+
+const EXAMPLES: &str = "\
+Exits with 0 if every gate passes, and with 1 if any fails or cannot be decided.
+
+Examples:
+  poolscope check run/ --max-peak 2GiB --max-failures 0
+  poolscope check run/ --max-leaked 1MiB --max-growth 0
+  poolscope summary main/ --json > baseline.json
+  poolscope check branch/ --baseline baseline.json --max-regression 2%";
 
 #[derive(Debug, clap::Args)]
-pub struct Args {}
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// Traces, run directories, or files to import. Every pool of every trace must pass
+    #[arg(required = true, value_name = "INPUT")]
+    inputs: Vec<PathBuf>,
+    /// The highest allocated total
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size, alias = "max-allocated")]
+    max_peak: Option<u64>,
+    /// The highest reserved total
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
+    max_reserved: Option<u64>,
+    /// What may be allocated at the end, beyond what was at the start
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
+    max_leaked: Option<u64>,
+    /// What lasting growth, as `trend` finds it, may add over the run; 0 allows none
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
+    max_growth: Option<u64>,
+    /// How many allocations may fail; an OOM kill never passes
+    #[arg(long, value_name = "N", alias = "max-ooms")]
+    max_failures: Option<u64>,
+    /// Compare peaks with an earlier run, or with its saved `summary --json`
+    #[arg(long, value_name = "PATH")]
+    baseline: Option<PathBuf>,
+    /// How far above the baseline a peak may be: a share or a size
+    #[arg(long, value_name = "AMOUNT", default_value = "5%", requires = "baseline")]
+    max_regression: Tolerance,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    choice: Choice,
+    #[command(flatten)]
+    filters: FilterArgs,
+}
 
-pub fn run(_args: &Args, _context: &Context) -> Result<()> {
-    Err(Error::usage("this build has no `check` command", "see `poolscope --help`"))
+pub fn run(args: &Args, context: &Context) -> Result<()> {
+    let baseline =
+        args.baseline.as_deref().map(|path| baseline(path, args, context)).transpose()?;
+    let limits = Limits {
+        peak_allocated_bytes: args.max_peak,
+        peak_reserved_bytes: args.max_reserved,
+        leaked_bytes: args.max_leaked,
+        growth_bytes: args.max_growth,
+        failed_allocations: args.max_failures,
+        baseline: baseline.map(|baseline| (baseline, args.max_regression)),
+    };
+    if limits.gates().is_empty() {
+        let help = "give --max-peak, --max-reserved, --max-leaked, --max-growth, --max-failures or --baseline";
+        return Err(Error::usage("there is nothing to check", help));
+    }
+    let paths = context.expand(&args.inputs)?;
+    // The outer error is an unreadable trace. The inner one lacks the pool or phase that was named.
+    let check = |path: &PathBuf| -> Result<Result<Vec<Finding>>> {
+        let trace = input::open(path, &args.choice.options)?;
+        if !args.choice.admits(&trace) {
+            return Ok(Err(args.choice.no_such_process(&args.inputs[0])));
+        }
+        let filter = args.filters.resolve(&trace, args.choice.pool.as_deref());
+        let findings = filter.map(|filter| limits.check(&trace, &filter));
+        context.review(&trace);
+        // What was lost may be the very pool or phase.
+        let is_whole = trace.damage().is_empty() && trace.meta().gaps.is_empty();
+        if is_whole { Ok(findings) } else { findings.map(Ok) }
+    };
+    let results: Vec<_> = context.with_progress("Checking", |progress| {
+        progress.expect(paths.len() as u64);
+        paths.par_iter().map(check).inspect(|_| progress.advance(1)).collect()
+    });
+    if !results.iter().any(|result| matches!(result, Ok(Ok(_)))) {
+        return results.into_iter().try_for_each(|result| result?.map(drop));
+    }
+    let mut findings = Vec::new();
+    for (path, result) in paths.iter().zip(results) {
+        findings.extend(result.map(Result::unwrap_or_default).unwrap_or_else(|error| {
+            vec![Finding::unknown(
+                Gate::Readable,
+                Some(path.display().to_string()),
+                error.to_string(),
+            )]
+        }));
+    }
+    let check = Check::of(&limits, findings);
+    if !check.passed {
+        context.fail_check();
+    }
+    if args.json { context.print_json(&check) } else { context.print(report(&check)) }
+}
+
+fn baseline(path: &Path, args: &Args, context: &Context) -> Result<Baseline> {
+    let mut baseline = Baseline::default();
+    if let Some(saved) = saved_summary(path)? {
+        baseline = Baseline::from_saved(saved).map_err(|cause| Error::Import {
+            path: path.to_owned(),
+            cause: cause.into(),
+            help: "save a baseline with `poolscope summary RUN --json`".to_owned(),
+        })?;
+    } else {
+        for path in context.expand(&[path])? {
+            let trace = input::open(&path, &args.choice.options)?;
+            if let Ok(filter) = args.filters.resolve(&trace, None)
+                && args.choice.admits(&trace)
+            {
+                let request = Request { filter, brief: true, ..Default::default() };
+                baseline.add(&TraceSummary::of(&trace, &request, &Progress::default()));
+                context.review(&trace);
+            }
+        }
+    }
+    if baseline.is_empty() {
+        let help =
+            "name a run with allocation events, in which the filters and --process select some";
+        return Err(Error::lacks(path, "pools to compare with", help));
+    }
+    Ok(baseline)
+}
+
+fn saved_summary(path: &Path) -> Result<Option<BufReader<File>>> {
+    if !path.is_file() {
+        return Ok(None);
+    }
+    let failed = |cause| Error::read(path, cause);
+    let mut file = BufReader::new(File::open(path).map_err(failed)?);
+    Ok(Baseline::is_saved(file.fill_buf().map_err(failed)?).then_some(file))
 }

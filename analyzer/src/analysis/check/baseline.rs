@@ -1,0 +1,84 @@
+//! The peaks of an earlier run, from its traces or from a saved `summary --json`.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+
+use serde::Deserialize;
+
+use crate::analysis::summary::TraceSummary;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+pub struct Peaks {
+    pub peak_allocated_bytes: Option<u64>,
+    pub peak_reserved_bytes: Option<u64>,
+}
+
+/// For each pool's name, the highest peaks of any of the run's traces. A process's id changes from
+/// run to run, so it cannot pair them.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Baseline {
+    pools: BTreeMap<String, Peaks>,
+}
+
+#[derive(Deserialize)]
+struct Saved {
+    traces: Vec<SavedTrace>,
+}
+
+#[derive(Deserialize)]
+struct SavedTrace {
+    #[serde(default)]
+    pools: Vec<SavedPool>,
+}
+
+#[derive(Deserialize)]
+struct SavedPool {
+    name: String,
+    #[serde(flatten)]
+    peaks: Peaks,
+}
+
+impl Baseline {
+    /// True if a file that begins with `head` is meant as a saved summary.
+    pub fn is_saved(head: &[u8]) -> bool {
+        head.trim_ascii_start().starts_with(b"{")
+            && memchr::memmem::find(head, b"\"traces\"").is_some()
+    }
+
+    pub fn from_saved(json: impl Read) -> serde_json::Result<Baseline> {
+        let saved: Saved = serde_json::from_reader(json)?;
+        let mut baseline = Baseline::default();
+        for pool in saved.traces.into_iter().flat_map(|trace| trace.pools) {
+            baseline.raise(pool.name, pool.peaks);
+        }
+        Ok(baseline)
+    }
+
+    pub fn add(&mut self, summary: &TraceSummary) {
+        for pool in &summary.pools {
+            let peaks = Peaks {
+                peak_allocated_bytes: pool.peak_allocated_bytes,
+                peak_reserved_bytes: pool.peak_reserved_bytes,
+            };
+            self.raise(pool.name.clone(), peaks);
+        }
+    }
+
+    fn raise(&mut self, name: String, peaks: Peaks) {
+        let own = self.pools.entry(name).or_default();
+        own.peak_allocated_bytes = own.peak_allocated_bytes.max(peaks.peak_allocated_bytes);
+        own.peak_reserved_bytes = own.peak_reserved_bytes.max(peaks.peak_reserved_bytes);
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.pools.is_empty()
+    }
+
+    /// The pool of that name. Any GPU stands for one that the baseline did not run on.
+    pub fn pool(&self, name: &str) -> Option<Peaks> {
+        let is_gpu = |name: &str| name.starts_with("gpu:");
+        let gpus = self.pools.iter().filter(|(own, _)| is_gpu(own) && is_gpu(name));
+        let any_gpu = gpus.map(|(_, peaks)| peaks).max_by_key(|peaks| peaks.peak_allocated_bytes);
+        self.pools.get(name).or(any_gpu).copied()
+    }
+}

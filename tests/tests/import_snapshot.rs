@@ -10,7 +10,7 @@ use imported::{MIB, convert, gzip, import, pickle, refused};
 use poolscope_schema::live::LiveSet;
 use poolscope_schema::note::{CheckpointReason, Segment};
 use poolscope_schema::{Flags, Kind};
-use poolscope_tests::{public_data, skipped};
+use poolscope_tests::{poolscope, public_data, skipped};
 use serde_json::{Value, json};
 
 const BASE: u64 = 0x7f00_0000_0000;
@@ -304,6 +304,20 @@ fn compression_is_taken_off_within_limits() {
     refused(gzip(&gzip(&gzip(&plain))), &[], "2 layers");
     let bomb = [zstd(&plain), zstd(&vec![0; 16 << 20]).repeat(100)].concat();
     refused(bomb, &[], "500 times its size");
+}
+
+#[test]
+fn a_directory_of_snapshots_is_a_run() {
+    let directory = tempfile::tempdir().unwrap();
+    let plain = pickle(&one_block());
+    for (name, bytes) in [("1.pkl.gz", &gzip(&plain)), ("0.pickle", &plain), ("notes.txt", &plain)]
+    {
+        std::fs::write(directory.path().join(name), bytes).unwrap();
+    }
+    let summary = poolscope(&directory, ["summary", ".", "--json"]).exits(0).json();
+    let traces = summary["traces"].as_array().unwrap();
+    let seen = traces.iter().map(|t| json!([t["path"], t["pools"][0]["peak_allocated_bytes"]]));
+    assert_eq!(Value::from_iter(seen), json!([["./0.pickle", 1024], ["./1.pkl.gz", 1024]]));
 }
 
 /// Each log has the real allocator's events, and its totals after every command. They become a

@@ -19,7 +19,7 @@ pub const EXPANDED_BYTES: u64 = 128 << 30;
 pub const PICKLE_BYTES_PER_BYTE: u64 = 4;
 pub const PICKLE_GRACE_BYTES: u64 = 64 << 20;
 /// The values of all the series in one input.
-pub const SERIES_POINTS: usize = 8_000_000;
+pub const SERIES_POINTS: usize = 2_000_000;
 /// The distinct names of operators, functions and ranges in a profiler trace, together.
 pub const PROFILER_NAMES_BYTES: usize = 64 << 20;
 /// Beyond this, a profiler trace's shortest ranges do not become phases, and a remark says so.

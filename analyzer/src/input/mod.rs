@@ -55,27 +55,28 @@ pub struct Options {
     pub decimal: Option<Decimal>,
 }
 
-/// The files that `input` stands for: itself, or the traces in a run directory, by name.
+/// The files that `input` stands for: itself, or those in a directory, by name. These are its
+/// traces, or if it has none, its snapshots and profiler traces, which jobs write one for each rank.
 pub fn expand(input: &Path) -> Result<Vec<PathBuf>> {
-    if !input.is_dir() {
+    if input == Path::new(STANDARD_INPUT) || !input.is_dir() {
         return Ok(vec![input.to_owned()]);
     }
-    let mut traces = Vec::new();
-    for entry in input.read_dir().map_err(|cause| Error::read(input, cause))? {
-        let path = entry.map_err(|cause| Error::read(input, cause))?.path();
-        if path.extension().is_some_and(|extension| extension == "pscope") {
-            traces.push(path);
+    let entries = input.read_dir().and_then(|entries| entries.map(|e| Ok(e?.path())).collect());
+    let mut paths: Vec<PathBuf> = entries.map_err(|cause| Error::read(input, cause))?;
+    paths.sort();
+    for endings in [&[".pscope"][..], &[".pickle", ".pkl", ".trace.json", ".paddle_trace.json"]] {
+        let is_wanted = |path: &&PathBuf| {
+            let name = path.to_string_lossy();
+            let name = name.trim_end_matches(".gz").trim_end_matches(".zst");
+            endings.iter().any(|ending| name.ends_with(ending))
+        };
+        let wanted: Vec<PathBuf> = paths.iter().filter(is_wanted).cloned().collect();
+        if !wanted.is_empty() {
+            return Ok(wanted);
         }
     }
-    if traces.is_empty() {
-        return Err(Error::lacks(
-            input,
-            "traces",
-            "name a .pscope file, or a directory made by `poolscope record`",
-        ));
-    }
-    traces.sort();
-    Ok(traces)
+    let help = "name a file, or a directory made by `poolscope record`";
+    Err(Error::lacks(input, "traces", help))
 }
 
 /// Opens one file, pipe or [`STANDARD_INPUT`] as a trace.

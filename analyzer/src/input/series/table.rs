@@ -91,6 +91,7 @@ pub fn import(mut table: Table, options: &Options, sink: &mut Sink) -> Result<()
         .map(|column| Series { column, points: Vec::new(), spoiled: None })
         .collect();
     let (mut allowance, mut values) = (Allowance::default(), Values::default());
+    let mut samples_allowance = Allowance::default();
     let (mut valueless, mut summaries) = (Skipped::default(), Skipped::default());
     let (mut has_matches, mut latest_us, mut lost_time) = (false, 0, None);
     while let Some(row) = table.next_row(last_needed)? {
@@ -132,7 +133,7 @@ pub fn import(mut table: Table, options: &Options, sink: &mut Sink) -> Result<()
             }
         }
         if let Some(machine) = &mut machine {
-            allowance.take()?;
+            samples_allowance.take()?;
             machine.add(&table, &row, time_us, text(marker))?;
         }
     }

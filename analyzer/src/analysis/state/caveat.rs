@@ -2,10 +2,9 @@
 
 use std::fmt;
 
-use poolscope_schema::Flags;
 use poolscope_schema::note::Basis;
 
-use super::follow::Held;
+use super::held::{Census, Held};
 use super::{PoolState, overlap, sum};
 use crate::trace::Trace;
 use crate::units::{count, counted, size};
@@ -110,7 +109,7 @@ impl fmt::Display for Caveat {
 }
 
 /// Sets the state's caveats and its unlisted bytes.
-pub(super) fn account(trace: &Trace, held: &Held, state: &mut PoolState) {
+pub(super) fn account(trace: &Trace, held: &Held, census: Census, state: &mut PoolState) {
     let caveats = &mut state.caveats;
     // The end lies beyond whatever was lost after the last event, unless a checkpoint stands there.
     let at_end = held.seq >= trace.end_seq() && held.from_seq < held.seq;
@@ -124,12 +123,12 @@ pub(super) fn account(trace: &Trace, held: &Held, state: &mut PoolState) {
         .reduce(|a, b| a.zip(b).map(|(a, b)| a.saturating_add(b)));
     caveats.extend(missing.map(|events| Caveat::Gap { events }));
 
-    let mut listed_bytes = held.listed_bytes();
+    let mut listed_bytes = census.bytes;
     if !held.site_totals.is_empty() {
         let bytes = sum(held.site_totals.iter().map(|site| site.block_bytes));
         let blocks = sum(held.site_totals.iter().map(|site| site.blocks));
         let freed_bytes = held.unmatched_frees.block_bytes.min(bytes);
-        listed_bytes = listed_bytes.saturating_sub(freed_bytes);
+        listed_bytes = listed_bytes.saturating_add(bytes - freed_bytes);
         caveats.push(Caveat::SiteTotals { blocks, bytes, freed_bytes });
     }
 
@@ -151,9 +150,8 @@ pub(super) fn account(trace: &Trace, held: &Held, state: &mut PoolState) {
     if held.unaddressed > 0 {
         caveats.push(Caveat::Unaddressed { allocations: held.unaddressed });
     }
-    let inferred = held.blocks.iter().filter(|block| block.flags.has(Flags::INFERRED)).count();
-    if inferred > 0 {
-        caveats.push(Caveat::InferredSizes { blocks: inferred as u64 });
+    if census.inferred_blocks > 0 {
+        caveats.push(Caveat::InferredSizes { blocks: census.inferred_blocks });
     }
     if let (Some(segments), Some(reserved_bytes)) = (&state.segments, state.totals.reserved_bytes) {
         let listed_bytes = sum(segments.iter().map(|segment| segment.size_bytes));

@@ -6,9 +6,12 @@
 
 mod caveat;
 mod follow;
+mod held;
 mod layout;
+mod nearby;
 mod pins;
 mod selection;
+mod survivors;
 #[cfg(test)]
 mod tests;
 
@@ -19,7 +22,7 @@ use poolscope_schema::note::{Block, CheckpointReason, Segment, SiteTotal};
 use poolscope_schema::{Columns, Flags, Kind, PoolId, Totals};
 
 pub use caveat::Caveat;
-use follow::Held;
+use held::{Census, Held};
 pub use layout::{BlockState, Extent, Layout, SegmentLayout};
 pub use pins::Pin;
 pub use selection::Selection;
@@ -78,18 +81,42 @@ impl<'a> States<'a> {
 
     /// As [`PoolState::at`].
     pub fn at(&mut self, seq: u64) -> Result<PoolState> {
-        let held = self.reach(seq)?;
+        let mut held = self.start(seq)?;
+        held.follow(self.trace, self.pool, seq);
         self.last = Some(held.clone());
-        Ok(self.describe(held))
+        self.describe_listed(held)
     }
 
     /// As [`States::at`], without keeping a copy of the blocks for a later call.
     pub fn into_state(mut self, seq: u64) -> Result<PoolState> {
-        let held = self.reach(seq)?;
-        Ok(self.describe(held))
+        let mut held = self.start(seq)?;
+        held.follow(self.trace, self.pool, seq);
+        self.describe_listed(held)
     }
 
-    fn reach(&mut self, seq: u64) -> Result<Held> {
+    /// The state without its blocks, which are folded instead, on every core and in no stated
+    /// order. Where millions are live, this is much faster and smaller than listing them.
+    pub fn fold<T: Send>(
+        mut self,
+        seq: u64,
+        empty: impl Fn() -> T + Sync,
+        add: impl Fn(&mut T, &Block) + Sync,
+        merge: impl Fn(T, T) -> T + Sync,
+    ) -> Result<(PoolState, T)> {
+        let mut held = self.start(seq)?;
+        let (census, folded) = held.survivors(self.trace, self.pool, seq).fold(
+            || (Census::default(), empty()),
+            |(census, folded), block| {
+                *census = census.and(Census::of(block));
+                add(folded, block);
+            },
+            |a, b| (a.0.and(b.0), merge(a.1, b.1)),
+        );
+        Ok((self.describe(held, census)?, folded))
+    }
+
+    /// The latest known state from which the events lead to `seq`.
+    fn start(&mut self, seq: u64) -> Result<Held> {
         let (trace, pool) = (self.trace, self.pool);
         let (last, earliest) = (self.last.take(), self.followable_from(seq));
         let usable = || self.checkpoints().filter(move |c| (earliest..=seq).contains(&c.seq));
@@ -114,17 +141,7 @@ impl<'a> States<'a> {
             held = Some(listed);
         }
 
-        let mut held = held.ok_or_else(|| self.only_outline(seq))?;
-        held.follow(trace, pool, seq);
-        if held.blocks.is_empty() && held.unaddressed > 0 && held.addressed == 0 {
-            return Err(Error::lacks(
-                trace.path(),
-                "block addresses, so frees cannot be paired with their allocations",
-                "`summary` and `plot` work without them; for blocks, use a PyTorch memory \
-                 snapshot, a newer profiler trace, or `poolscope record`",
-            ));
-        }
-        Ok(held)
+        held.ok_or_else(|| self.only_outline(seq))
     }
 
     fn checkpoints(&self) -> impl DoubleEndedIterator<Item = &'a CheckpointRef> + use<'a> {
@@ -159,12 +176,26 @@ impl<'a> States<'a> {
         )
     }
 
-    fn describe(&self, held: Held) -> PoolState {
+    fn describe_listed(&self, held: Held) -> Result<PoolState> {
+        let census = held.blocks.iter().map(Census::of).fold(Census::default(), Census::and);
+        self.describe(held, census)
+    }
+
+    fn describe(&self, held: Held, census: Census) -> Result<PoolState> {
+        if census.blocks == 0 && held.unaddressed > 0 && held.addressed == 0 {
+            return Err(Error::lacks(
+                self.trace.path(),
+                "block addresses, so frees cannot be paired with their allocations",
+                "`summary` and `plot` work without them; for blocks, use a PyTorch memory \
+                 snapshot, a newer profiler trace, or `poolscope record`",
+            ));
+        }
+        let site_bytes = sum(held.site_totals.iter().map(|site| site.block_bytes));
         let segments: Vec<Segment> = held.segments.segments().copied().collect();
         let reserved_bytes = sum(segments.iter().map(|segment| segment.size_bytes));
         let totals = totals_before(self.trace, self.pool, held.seq).unwrap_or_else(|| Totals {
-            allocated_bytes: held.listed_bytes().saturating_sub(held.pending_bytes()),
-            pending_bytes: held.pending_bytes(),
+            allocated_bytes: sum([census.bytes, site_bytes]).saturating_sub(census.pending_bytes),
+            pending_bytes: census.pending_bytes,
             reserved_bytes: (!segments.is_empty()).then_some(reserved_bytes),
         });
         let summary = self.trace.pool_summary(self.pool);
@@ -181,8 +212,8 @@ impl<'a> States<'a> {
             segments: knows_segments.then_some(segments),
             ..Default::default()
         };
-        caveat::account(self.trace, &held, &mut state);
-        PoolState { blocks: held.blocks, site_totals: held.site_totals, ..state }
+        caveat::account(self.trace, &held, census, &mut state);
+        Ok(PoolState { blocks: held.blocks, site_totals: held.site_totals, ..state })
     }
 }
 

@@ -73,7 +73,7 @@ fn any_event() -> impl Strategy<Value = Event> {
                 size_bytes: bytes / 2,
                 block_bytes: bytes,
             },
-            address: (slot > 0).then_some(slot * 32),
+            address: (slot > 0).then_some(slot * slot * 32),
             stack: stack.map(StackId),
             thread: Some(thread),
             stream: Some(u64::from(thread % 2)),
@@ -128,16 +128,25 @@ proptest! {
     }
 
     #[test]
-    fn a_reused_state_equals_a_fresh_one(
+    fn a_reused_or_folded_state_equals_a_fresh_one(
         events in prop::collection::vec(any_event(), 1..100),
         stops in prop::collection::vec(0..100u64, 2..6),
         snapshot_seq in 0..100u64,
     ) {
-        let listed = Checkpoint { blocks: vec![block(64, 8), block(96, 9)], ..Default::default() };
+        let listed = Checkpoint { blocks: vec![block(32, 8), block(128, 9)], ..Default::default() };
         let trace = plain(events, &[checkpoint(snapshot_seq, CheckpointReason::Snapshot, listed)]);
         let mut states = States::new(&trace, POOL);
         for stop in stops {
-            prop_assert_eq!(states.at(stop).ok(), PoolState::at(&trace, POOL, stop).ok());
+            let fresh = PoolState::at(&trace, POOL, stop).ok();
+            prop_assert_eq!(&states.at(stop).ok(), &fresh);
+
+            let push = |all: &mut Vec<Block>, block: &Block| all.push(*block);
+            let folded = States::new(&trace, POOL).fold(stop, Vec::new, push, |a, b| [a, b].concat());
+            let folded = folded.ok().map(|(state, mut blocks)| {
+                blocks.sort_by_key(|block| block.address);
+                PoolState { blocks, ..state }
+            });
+            prop_assert_eq!(folded, fresh);
         }
     }
 }

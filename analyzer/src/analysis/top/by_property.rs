@@ -3,33 +3,38 @@
 
 use std::collections::BTreeMap;
 
-use foldhash::HashMap;
 use poolscope_schema::note::Block;
 
 use super::{By, Live, Ranking, Request, Tally};
 use crate::analysis::phases::{self, SpanIndex};
-use crate::analysis::sites::{Site, Weight};
+use crate::analysis::sites::Site;
 use crate::trace::Trace;
 use crate::units;
 
 /// What a block is filed under, before that is put into words.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Key {
+pub(super) enum Key {
     /// A span's index, a thread's id, or a size.
     Value(Option<u64>),
     Older,
     SiteTotal,
 }
 
+impl Key {
+    /// `None` if blocks are grouped by their stacks instead.
+    pub fn of(block: &Block, by: By, spans: &SpanIndex) -> Option<Key> {
+        Some(match (by, block.seq) {
+            (By::Site | By::Stack, _) => return None,
+            (By::Size, _) => Key::Value(Some(block.block_bytes)),
+            (By::Thread, _) => Key::Value(block.thread.map(u64::from)),
+            (_, Some(seq)) => Key::Value(spans.at(seq, block.thread).map(|span| span as u64)),
+            (_, None) => Key::Older,
+        })
+    }
+}
+
 pub(super) fn rank(trace: &Trace, by: By, moments: [&Live; 2], request: &Request) -> Ranking {
     let meta = trace.meta();
-    let spans = SpanIndex::new(meta);
-    let key = |block: &Block| match (by, block.seq) {
-        (By::Size, _) => Key::Value(Some(block.block_bytes)),
-        (By::Thread, _) => Key::Value(block.thread.map(u64::from)),
-        (_, Some(seq)) => Key::Value(spans.at(seq, block.thread).map(|span| span as u64)),
-        (_, None) => Key::Older,
-    };
     let name = |key: Key| {
         let value = match key {
             Key::Value(value) => value,
@@ -49,17 +54,9 @@ pub(super) fn rank(trace: &Trace, by: By, moments: [&Live; 2], request: &Request
     // Many spans share one name, so keys are summed first and named after.
     let mut tallies: BTreeMap<String, Tally> = BTreeMap::new();
     for (live, is_after) in moments.into_iter().zip([false, true]) {
-        let mut sums: HashMap<Key, Weight> = HashMap::default();
-        for block in &live.blocks {
-            sums.entry(key(block)).or_default().merge(&Weight::of_block(block));
-        }
-        for total in &live.site_totals {
-            let weight = Weight::exact(total.blocks, total.block_bytes);
-            sums.entry(Key::SiteTotal).or_default().merge(&weight);
-        }
-        for (key, weight) in sums {
+        for (&key, weight) in &live.by_key {
             let tally = tallies.entry(name(key)).or_default();
-            if is_after { &mut tally.after } else { &mut tally.before }.merge(&weight);
+            if is_after { &mut tally.after } else { &mut tally.before }.merge(weight);
         }
     }
     let describe = |name: &String| Site { name: name.clone(), ..Default::default() };

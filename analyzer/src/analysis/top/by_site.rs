@@ -16,16 +16,11 @@ pub(super) fn rank(
     moments: [&Live; 2],
     request: &Request,
 ) -> Ranking {
-    let [before, after] = moments.map(|live| {
-        let mut weights = Weights::new(trace, pool);
-        live.blocks.iter().for_each(|block| weights.add_block(block));
-        live.site_totals.iter().for_each(|total| weights.add_total(total));
-        weights
-    });
+    let [before, after] = moments.map(|live| &live.by_stack);
     let mut both = before.clone();
-    both.merge(&after);
-    let uncertain =
-        if both.is_estimated() { differing(trace, pool, moments) } else { both.clone() };
+    both.merge(after);
+    let differing = request.since.as_ref().map(|_| differing(trace, pool, moments));
+    let uncertain = differing.as_ref().unwrap_or(after);
 
     let stacks = Stacks::resolve(trace, both.stack_ids());
     let total = |weights: &Weights, members: &[Option<StackId>]| {
@@ -34,9 +29,9 @@ pub(super) fn rank(
         total
     };
     let tally = |members: &[Option<StackId>]| Tally {
-        before: total(&before, members),
-        after: total(&after, members),
-        error_bytes: total(&uncertain, members).error_bytes(),
+        before: total(before, members),
+        after: total(after, members),
+        error_bytes: total(uncertain, members).error_bytes(),
     };
     let tallies = Group::all(&stacks, &both, grouping).into_iter().map(|mut group| {
         // The stack to show is the one that did most of what the site did.
@@ -45,8 +40,7 @@ pub(super) fn rank(
         group.leader = group.members.iter().copied().min_by_key(|s| Reverse(part(s))).flatten();
         (group, whole)
     });
-    let mut stackless = moments.iter().flat_map(|live| &live.blocks).filter(|b| b.stack.is_none());
-    let all_older = stackless.all(|block| block.seq.is_none())
+    let all_older = !moments.iter().any(|live| live.lacks_recorded_stacks)
         && trace.detail_begins().is_none()
         && trace.pool_summary(pool).is_some();
     let describe = |group: &Group| {
@@ -69,10 +63,10 @@ fn differing(trace: &Trace, pool: PoolId, [before, after]: [&Live; 2]) -> Weight
     let mut weights = Weights::new(trace, pool);
     for (live, other) in [(before, after), (after, before)] {
         let is_shared = |block: &Block| {
-            let found = other.blocks.binary_search_by_key(&block.address, |other| other.address);
-            found.is_ok_and(|index| other.blocks[index].seq == block.seq)
+            let found = other.drawn.binary_search_by_key(&block.address, |other| other.address);
+            found.is_ok_and(|index| other.drawn[index].seq == block.seq)
         };
-        let own = live.blocks.iter().filter(|block| block.stack.is_some() && !is_shared(block));
+        let own = live.drawn.iter().filter(|block| !is_shared(block));
         own.for_each(|block| weights.add_block(block));
         if live.site_totals != other.site_totals {
             live.site_totals.iter().for_each(|total| weights.add_total(total));

@@ -2,16 +2,18 @@
 
 mod by_property;
 mod by_site;
+mod live;
 
 use std::cmp::Reverse;
 
-use poolscope_schema::note::{Block, SiteTotal, StackMode};
-use poolscope_schema::{Columns, Flags, PoolId};
+use poolscope_schema::note::StackMode;
+use poolscope_schema::{Columns, PoolId};
 use serde::Serialize;
 
+use self::live::Live;
 use super::moment::{Moment, Position};
 use super::sites::{Grouping, Site, Weight};
-use super::state::{Caveat, PoolState, Selection, States, sum};
+use super::state::{Caveat, Selection, sum};
 use crate::trace::Trace;
 use crate::{Error, Result};
 
@@ -104,43 +106,6 @@ pub struct Change {
     pub after_blocks: u64,
 }
 
-/// The selected, allocated blocks of one moment.
-#[derive(Default)]
-struct Live {
-    /// By address.
-    blocks: Vec<Block>,
-    site_totals: Vec<SiteTotal>,
-    /// Bytes of `site_totals` that are known to have been freed.
-    stale_bytes: u64,
-}
-
-impl Live {
-    fn take(state: &mut PoolState, selection: &Selection) -> Live {
-        let mut live = Live { blocks: std::mem::take(&mut state.blocks), ..Default::default() };
-        live.blocks.retain(|block| !block.flags.has(Flags::PENDING) && selection.takes(block));
-        // Site totals know too little of their blocks to pass any filter.
-        if selection.description().is_none() {
-            live.site_totals = std::mem::take(&mut state.site_totals);
-            live.stale_bytes = sum(state.caveats.iter().map(|caveat| match caveat {
-                Caveat::SiteTotals { freed_bytes, .. } => *freed_bytes,
-                _ => 0,
-            }));
-        }
-        live
-    }
-
-    fn bytes(&self) -> u64 {
-        let totals = self.site_totals.iter().map(|total| total.block_bytes);
-        let listed = sum(self.blocks.iter().map(|block| block.block_bytes).chain(totals));
-        listed.saturating_sub(self.stale_bytes)
-    }
-
-    fn count(&self) -> u64 {
-        let totals = self.site_totals.iter().map(|total| total.blocks);
-        sum(totals.chain([self.blocks.len() as u64]))
-    }
-}
-
 /// One row's memory at both moments. With one moment, `before` is nothing.
 #[derive(Debug, Clone, Copy, Default)]
 struct Tally {
@@ -214,25 +179,24 @@ impl Top {
                 "give the earlier moment to --since, and the later one to --at",
             ));
         }
-        let mut states = States::new(trace, pool);
-        let mut earlier = since.as_ref().map(|since| states.at(since.next_seq)).transpose()?;
-        let mut state = states.into_state(at.next_seq)?;
+        let (by, fallback) = match (request.by, check(trace, pool, request.by.unwrap_or(By::Site)))
+        {
+            (by, Ok(())) => (by.unwrap_or(By::Site), None),
+            (Some(_), Err(error)) => return Err(error),
+            (None, Err(error)) => (By::Size, Some(error)),
+        };
+        let live_at = |at: &Position| Live::at(trace, pool, at.next_seq, by, request);
+        let (earlier, before) = since.as_ref().map(live_at).transpose()?.unzip();
+        let before = before.unwrap_or_else(|| Live::nothing(trace, pool));
+        let (state, after) = live_at(&at)?;
 
         let mut remarks: Vec<String> = state.caveats.iter().map(Caveat::to_string).collect();
         let older = earlier.iter().flat_map(|earlier| &earlier.caveats);
         let older = older.filter(|caveat| !state.caveats.contains(caveat));
         remarks.extend(older.map(|caveat| format!("at the earlier moment, {caveat}")));
-        let by = match (request.by, check(trace, pool, request.by.unwrap_or(By::Site))) {
-            (by, Ok(())) => by.unwrap_or(By::Site),
-            (Some(_), Err(error)) => return Err(error),
-            (None, Err(error)) => {
-                remarks.push(format!("{error}, so blocks are grouped by size: {}", error.help()));
-                By::Size
-            }
-        };
+        remarks
+            .extend(fallback.map(|e| format!("{e}, so blocks are grouped by size: {}", e.help())));
 
-        let take = |state: &mut PoolState| Live::take(state, &request.selection);
-        let (before, after) = (earlier.as_mut().map(take).unwrap_or_default(), take(&mut state));
         let sites = |grouping| by_site::rank(trace, pool, grouping, [&before, &after], request);
         let mut ranking = match by {
             By::Site => sites(Grouping::OwnLine),
@@ -250,15 +214,15 @@ impl Top {
             at,
             filter: request.selection.description().map(str::to_owned),
             allocated_bytes: state.totals.allocated_bytes,
-            live_bytes: after.bytes(),
-            live_blocks: after.count(),
+            live_bytes: after.bytes,
+            live_blocks: after.blocks,
             unlisted_bytes: state.unlisted_bytes,
             estimated: ranking.estimated,
             since: since.zip(earlier).map(|(at, earlier)| Since {
                 at,
                 allocated_bytes: earlier.totals.allocated_bytes,
-                live_bytes: before.bytes(),
-                live_blocks: before.count(),
+                live_bytes: before.bytes,
+                live_blocks: before.blocks,
                 shrunk: ranking.shrunk,
             }),
             sites: ranking.grown,

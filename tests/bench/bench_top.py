@@ -6,10 +6,7 @@ With `--generate` it only records the workloads, whose traces it keeps for later
 from __future__ import annotations
 
 import functools
-import json
 import re
-import shutil
-import subprocess
 import sys
 import tempfile
 from collections import Counter
@@ -17,9 +14,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import MIB, POOLSCOPE, RELEASE, REPOSITORY, interleave, median, report, run
+from harness import MIB, POOLSCOPE, REPOSITORY, interleave, median, report, run
+from workloads import WORK, Workload, ask, churn, only_file, python, sqlite
 
-INPUTS = RELEASE.parent / "bench" / "top"
+INPUTS = WORK / "top"
 ROUNDS = 5
 SPEED_UP = 3
 LEADING_SITES = 5
@@ -30,44 +28,29 @@ Command = Sequence[str | Path]
 Stacks = list[tuple[list[str], int]]
 """Function names, innermost first, with the requested bytes that they hold at the peak."""
 
-SQL = """
-create table t(id integer primary key, name text, score real);
-with recursive n(i) as (select 1 union all select i + 1 from n where i < 600000)
-insert into t select i, printf('name-%d', i * 7919 % 100003), i % 997 from n;
-create index by_name on t(name);
-select count(*) from (select name, sum(score) from t group by name);
-"""
-
 
 @dataclass(frozen=True)
 class Recording:
     name: str
     ours: Path
     heaptracks: Path
-    repeatable: bool
-    """Both runs reach the same peak, which threads do not."""
 
 
-def compiled(compiler: str, source: str) -> Path:
-    program = INPUTS / Path(source).stem
-    if not program.exists():
-        INPUTS.mkdir(parents=True, exist_ok=True)
-        run([compiler, "-O2", "-g", "-pthread", REPOSITORY / source, "-o", program])
-    return program
+def many_live_blocks(orders: int) -> Workload:
+    program = WORK / "shop"
+    run(["c++", "-O2", "-g", REPOSITORY / "tests/programs/shop.cpp", "-o", program])
+    return Workload(f"{2 * orders:,} live blocks", [program, str(orders)])
 
 
-def record(name: str, command: Command, repeatable: bool = True) -> Recording:
-    directory = INPUTS / f"{re.sub(r'[^a-z0-9]+', '-', name.lower())}.run"
+def record(workload: Workload) -> Recording:
+    directory = INPUTS / re.sub(r"\W+", "-", workload.name)
     if not directory.exists():
         partial = directory.with_suffix(".partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
         # A budget would leave `top` fewer events to follow than heaptrack has.
-        options = ["--stacks", "all", "--max-size", "64GiB"]
-        run([POOLSCOPE, "record", "-o", partial / "ours", *options, "--", *command])
-        run(["heaptrack", "-o", partial / "heaptrack", *command])
+        workload.under_poolscope(partial / "ours", "--stacks", "all", "--max-size", "64GiB")
+        workload.under_heaptrack(partial / "theirs")
         partial.rename(directory)
-    return Recording(name, directory / "ours", next(directory.glob("heaptrack.*")), repeatable)
+    return Recording(workload.name, directory / "ours", only_file(directory / "theirs"))
 
 
 def plain(function: str) -> str:
@@ -78,10 +61,8 @@ def plain(function: str) -> str:
 
 
 def our_stacks(recording: Recording, by: str, from_site: bool = False) -> Stacks:
-    command: Command = [POOLSCOPE, "top", recording.ours, "--by", by, "--json"]
-    printed = subprocess.run(command, capture_output=True, check=True).stdout
     stacks: Stacks = []
-    for site in json.loads(printed)["sites"]:
+    for site in ask("top", recording.ours, "--by", by)["sites"]:
         frames = site["frames"][site["own_frame"] if from_site else 0 :]
         names = [plain(frame["function"]) for frame in frames if frame["function"]]
         stacks.append((names, site["requested_bytes"]))
@@ -109,7 +90,7 @@ def leaders(stacks: Stacks) -> list[str]:
     return [name for name, _ in held.most_common(LEADING_SITES)]
 
 
-def compare_sites(recording: Recording) -> None:
+def compare_functions(recording: Recording) -> None:
     """Each tool's leading functions must hold the same bytes by the other's account."""
     ours, theirs = our_stacks(recording, "stack"), heaptrack_stacks(recording)
     functions = {*leaders(our_stacks(recording, "site", from_site=True)), *leaders(theirs)}
@@ -119,8 +100,26 @@ def compare_sites(recording: Recording) -> None:
 
     peak = sum(size for _, size in theirs)
     worst = max(abs(held(ours, name) - held(theirs, name)) for name in functions) / peak
+    report_agreement(recording, f"{len(functions)} leading functions", worst)
+
+
+def compare_stacks(recording: Recording) -> None:
+    """The largest stacks must hold the same bytes, rank by rank.
+
+    This is for stripped programs, in which the tools name different frames.
+    """
+    ours, theirs = (
+        sorted((size for _, size in stacks), reverse=True)
+        for stacks in (our_stacks(recording, "stack"), heaptrack_stacks(recording))
+    )
+    pairs = zip(ours[:LEADING_SITES], theirs[:LEADING_SITES], strict=True)
+    worst = max(abs(our - their) for our, their in pairs) / sum(theirs)
+    report_agreement(recording, f"the bytes of the {LEADING_SITES} largest stacks", worst)
+
+
+def report_agreement(recording: Recording, what: str, worst: float) -> None:
     report(
-        f"{recording.name}: `top` against heaptrack on {len(functions)} leading functions",
+        f"{recording.name}: `top` against heaptrack on {what}",
         f"within {worst:.2%} of the peak",
         f"within {TOLERANCE:.0%}",
         worst <= TOLERANCE,
@@ -149,18 +148,17 @@ def compare_speed(recording: Recording) -> None:
 
 
 def main() -> None:
-    churn, shop = compiled("cc", "samples/c/churn.c"), compiled("c++", "tests/programs/shop.cpp")
-    recordings = [
-        record("churn", [churn, "10000000"]),
-        record("churn, 2 threads", [churn, "10000000", "2"], repeatable=False),
-        record("sqlite3", ["sqlite3", ":memory:", SQL]),
-        record("2 million live blocks", [shop, "1000000"]),
-    ]
+    named = [record(churn(10_000_000)), record(many_live_blocks(1_000_000))]
+    stripped = [record(python()), record(sqlite())]
+    # Threads reach another peak in every run, so only the speed can be compared.
+    threaded = record(churn(10_000_000, threads=2))
     if "--generate" in sys.argv:
         return
-    for recording in recordings:
-        if recording.repeatable:
-            compare_sites(recording)
+    for recording in named:
+        compare_functions(recording)
+    for recording in stripped:
+        compare_stacks(recording)
+    for recording in [*named, *stripped, threaded]:
         compare_speed(recording)
 
 

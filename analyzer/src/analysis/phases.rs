@@ -8,6 +8,8 @@ use crate::trace::{Meta, Span, Trace};
 
 /// A path names at most this many phases: the innermost.
 const MAX_PATH_NAMES: usize = 32;
+/// Spans that are never closed nest without end, so searches outward stop after this many.
+const MAX_SEARCHED_SPANS: usize = 256;
 
 /// Finds the innermost span at a sequence id. Spans are named by their index in [`Meta::spans`].
 #[derive(Debug, Default)]
@@ -74,9 +76,9 @@ pub fn path(meta: &Meta, span: Option<usize>) -> Option<String> {
 
 /// The number of the innermost step at or around `span`.
 pub fn step(meta: &Meta, span: Option<usize>) -> Option<u64> {
-    meta.ancestry(span).find_map(|span| span.step)
+    meta.ancestry(span).take(MAX_SEARCHED_SPANS).find_map(|span| span.step)
 }
 
 fn phases_around(meta: &Meta, span: Option<usize>) -> impl Iterator<Item = &Span> {
-    meta.ancestry(span).filter(|span| span.step.is_none())
+    meta.ancestry(span).take(MAX_SEARCHED_SPANS).filter(|span| span.step.is_none())
 }

@@ -134,7 +134,7 @@ fn draw_lines(trace: &Trace, filter: &Filter, args: &Args) -> Result<Canvas> {
             LineChart::of_series(trace, filter, args.axis, columns)
         }
         // The machine's figure would flatten one process's.
-        None | Some([]) if has_rss => samples(&[Gauge::Rss, Gauge::Device]),
+        None | Some([]) if has_rss => samples(&[Gauge::Rss, Gauge::Cgroup, Gauge::Device]),
         None | Some([]) => samples(&[Gauge::Machine, Gauge::Cgroup, Gauge::Device]),
         Some(gauges) => samples(gauges),
     };
@@ -147,14 +147,20 @@ fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into()
 }
 
+/// A command as a title shows it: not to be pasted, but to be recognised.
+fn in_few_words(command: &[String]) -> String {
+    let words: Vec<&str> =
+        command.iter().flat_map(|word| word.split_whitespace()).take(40).collect();
+    text::shorten(&words.join(" "), 72).into()
+}
+
 fn heading(trace: &Trace, pool: &str, args: &Args) -> Heading {
     let (process, outcome) = (&trace.meta().process, Outcome::of(trace));
     let mut command = process.command.clone();
     if let Some(program) = command.first_mut() {
         *program = file_name(Path::new(program));
     }
-    let subject =
-        if command.is_empty() { file_name(trace.path()) } else { text::shell_command(&command) };
+    let subject = if command.is_empty() { file_name(trace.path()) } else { in_few_words(&command) };
     let title = if pool.is_empty() { subject } else { format!("{pool}  ·  {subject}") };
     let ending = outcome.ending.as_ref().filter(|_| outcome.status != outcome::Status::Ok);
     let details = [

@@ -78,6 +78,7 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
             Err(error) => files.push((input.clone(), Some(error))),
         }
     }
+    let is_alone = files.len() == 1;
     let output = context.create(&args.output)?;
     let runs = Runs::new(match files.as_slice() {
         [(path, None)] => vec![one(path, args, context)?],
@@ -88,7 +89,9 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
     }
     let report = match (args.form(), runs.traces.as_slice()) {
         (Form::Json, _) => return output.finish_with_json(&runs),
-        (Form::Fitting, [only]) => page(only, &args.filters.describe()),
+        (Form::Fitting, [only]) if is_alone || args.choice.process.is_some() => {
+            page(only, &args.filters.describe())
+        }
         (Form::Fitting, _) => table(&runs, Format::Text, context),
         (Form::Table(format), _) => table(&runs, format, context),
     };
@@ -130,7 +133,11 @@ fn many(
     args: &Args,
     context: &Context,
 ) -> Result<Vec<TraceSummary>> {
-    let brief = matches!(args.form(), Form::Table(_));
+    // Only a trace that `--process` singles out can get a page, which needs its phases.
+    let brief = match args.form() {
+        Form::Fitting => args.choice.process.is_none(),
+        form => form != Form::Json,
+    };
     let read = |(path, error): &mut (PathBuf, Option<Error>)| match error
         .take()
         .map_or_else(|| input::open(path, &args.choice.options), Err)
@@ -218,7 +225,7 @@ fn remark_on_figures(summary: &TraceSummary, args: &Args, context: &Context) {
             "{path}: the filters cannot look into the outline: up to {events} left out"
         ));
     }
-    if args.lifetimes && !matches!(args.form(), Form::Table(_)) {
+    if args.lifetimes && !summary.is_brief {
         if let Some(pool) =
             summary.pools.iter().find(|p| p.allocations > 0 && p.lifetimes.is_none())
         {

@@ -62,9 +62,10 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
         return write_samples(&trace, &filter, args, context);
     }
     let columns = Column::list(&args.columns)?;
-    if trace.meta().pools.is_empty() {
-        let help = match trace.meta().samples.is_empty() {
-            true => "`poolscope summary` says what it holds",
+    let meta = trace.meta();
+    if meta.pools.is_empty() && !(meta.samples.is_empty() && meta.series.is_empty()) {
+        let help = match meta.samples.is_empty() {
+            true => "it is a series of sizes: try `poolscope plot` or `poolscope trend`",
             false => "it has system samples: add --samples",
         };
         return Err(Error::lacks(trace.path(), "allocation events", help));

@@ -10,6 +10,9 @@ use crate::trace::{Meta, Span, Trace};
 use crate::units::{self, ParseError};
 use crate::{Error, Result};
 
+/// A path is looked for among this many of the spans around a phase.
+const MAX_PATH_DEPTH: usize = 256;
+
 /// A range that includes both of its ends.
 pub type Interval = RangeInclusive<u64>;
 
@@ -160,7 +163,7 @@ fn phase_windows(trace: &Trace, names: &[String]) -> Result<Windows> {
 /// True if `path` is the span's name, after any of the names around it.
 fn is_named(meta: &Meta, span: &Span, path: &str) -> bool {
     let Some(mut outer) = path.strip_suffix(&span.name) else { return false };
-    for around in meta.ancestry(span.parent) {
+    for around in meta.ancestry(span.parent).take(MAX_PATH_DEPTH) {
         let Some(rest) = outer.strip_suffix('/') else { break };
         outer = rest.strip_suffix(&around.name).unwrap_or(outer);
     }

@@ -51,8 +51,7 @@ impl LineChart {
             if axis == XAxis::Time { timeline.landmarks(trace) } else { Landmarks::default() };
         if landmarks.marks.is_empty() {
             let marked = points(0).filter(|(_, point)| !point.marker.is_empty());
-            landmarks.marks = marked.map(|(x, point)| (x, point.marker.clone())).collect();
-            landmarks.marks.dedup_by_key(|mark| timeline.column(mark.0));
+            landmarks.marks = timeline.marks(marked.map(|(x, point)| (x, &point.marker)));
         }
         Some(LineChart {
             timeline,

@@ -9,6 +9,7 @@ use crate::trace::{At, Trace};
 
 /// Phases nested deeper than this are not drawn.
 const MOST_DEPTHS: usize = 3;
+const MOST_JOINED_MARKS: usize = 3;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
@@ -49,8 +50,8 @@ pub struct Hole {
     pub is_damage: bool,
 }
 
-/// What is known to have happened along a timeline. Of things that would fall into one column,
-/// only the first is kept.
+/// What is known to have happened along a timeline. Things that would fall into one column
+/// become one.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
 pub struct Landmarks {
     pub bands: Vec<Band>,
@@ -139,37 +140,49 @@ impl Timeline {
 
     pub fn landmarks(&self, trace: &Trace) -> Landmarks {
         let marks = trace.meta().marks.iter().map(|(at, name)| (self.x_of(trace, at), name));
-        let mut marks: Vec<_> = marks.filter(|mark| self.shows_note(mark.0)).collect();
-        marks.sort_by_key(|mark| mark.0);
-        marks.dedup_by_key(|mark| self.column(mark.0));
         let detail_begins = trace.detail_begins().map(|seq| self.x_of_seq(trace, seq));
         Landmarks {
             bands: self.bands(trace),
-            marks: marks.into_iter().map(|(x, name)| (x, name.clone())).collect(),
+            marks: self.marks(marks),
             holes: self.holes(trace),
             detail_begins: detail_begins.filter(|&x| x > self.from),
         }
     }
 
+    /// The marks on this timeline. Those of one column become one, with the first few names.
+    pub(super) fn marks<'a>(
+        &self,
+        all: impl Iterator<Item = (u64, &'a String)>,
+    ) -> Vec<(u64, String)> {
+        let mut marks: Vec<_> = all.filter(|mark| self.shows_note(mark.0)).collect();
+        marks.sort_by_key(|mark| mark.0);
+        let join = |column: &[(u64, &String)]| {
+            let names = column.iter().take(MOST_JOINED_MARKS).map(|mark| mark.1.as_str());
+            let more = (column.len() > MOST_JOINED_MARKS).then_some("…");
+            (column[0].0, names.chain(more).collect::<Vec<_>>().join("; "))
+        };
+        marks.chunk_by(|a, b| self.column(a.0) == self.column(b.0)).map(join).collect()
+    }
+
     fn bands(&self, trace: &Trace) -> Vec<Band> {
         let (spans, mut bands) = (&trace.meta().spans, Vec::new());
         let mut depths = vec![0; spans.len()];
-        let mut last_columns = [None; MOST_DEPTHS + 1];
+        let mut lanes = [(0, None); 1 + MOST_DEPTHS];
         for (index, span) in spans.iter().enumerate() {
             let below = |parent: usize| depths[parent] + usize::from(spans[parent].step.is_none());
             let depth = span.parent.map_or(0, below);
             depths[index] = depth;
-            let from = self.x_of(trace, &span.begin);
+            let lane = if span.step.is_some() { 0 } else { depth + 1 };
+            let Some((lane_end, last_columns)) = lanes.get_mut(lane) else { continue };
+            // Where phases of several threads overlap, the earlier one keeps the lane.
+            let from = self.x_of(trace, &span.begin).max(if lane > 0 { *lane_end } else { 0 });
             let to = span.end.map_or(u64::MAX, |end| self.x_of(trace, &end));
-            if from >= to
-                || !self.touches(from, to - 1)
-                || (span.step.is_none() && depth >= MOST_DEPTHS)
-            {
+            if from >= to || !self.touches(from, to - 1) {
                 continue;
             }
+            *lane_end = to;
             let columns = Some((self.column(from), self.column(to)));
-            let lane = if span.step.is_some() { MOST_DEPTHS } else { depth };
-            if std::mem::replace(&mut last_columns[lane], columns) != columns {
+            if std::mem::replace(last_columns, columns) != columns {
                 bands.push(Band { from, to, name: span.name.clone(), step: span.step, depth });
             }
         }

@@ -77,6 +77,9 @@ pub struct TraceSummary {
     pub undecided_events: u64,
     pub system: Option<SystemReport>,
     pub series: Vec<SeriesReport>,
+    /// Phases and lifetimes were not looked for.
+    #[serde(skip)]
+    pub is_brief: bool,
 }
 
 /// Totals are `None` where they are unknown, or where the filter selects none of the pool's events.
@@ -175,6 +178,7 @@ impl TraceSummary {
             remarks: meta.remarks.clone(),
             detail_begins_seq: trace.detail_begins(),
             undecided_events: tally.undecided_events,
+            is_brief: request.brief,
             system: SystemReport::of(trace, filter),
             series: meta.series.iter().filter_map(|(name, p)| SeriesReport::of(name, p)).collect(),
         }

@@ -102,6 +102,11 @@ impl Canvas {
     /// Writes a legend in rows 30 pixels apart, from `at` to the canvas's right margin. Returns
     /// the height of its last row.
     pub fn legend<S: AsRef<str>>(&mut self, at: Point, entries: &[(Swatch, S)]) -> f64 {
+        self.legend_end(at, entries).1
+    }
+
+    /// Like [`Canvas::legend`], but returns where a further entry would begin.
+    pub fn legend_end<S: AsRef<str>>(&mut self, at: Point, entries: &[(Swatch, S)]) -> Point {
         let (mut x, mut y) = at;
         for (swatch, label) in entries {
             let label = TextStyle::SMALL.fit(label.as_ref(), 640.0);
@@ -121,7 +126,7 @@ impl Canvas {
             self.text((x + swatch_width + 9.0, y), &label, TextStyle::SMALL);
             x += width + 30.0;
         }
-        y
+        (x, y)
     }
 
     /// Draws an ×.

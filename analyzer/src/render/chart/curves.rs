@@ -27,9 +27,10 @@ pub(super) fn draw(canvas: &mut Canvas, panel: &Panel, chart: &Chart) {
             canvas.polygon(first.into_iter().chain(most.iter().copied()).chain(last), fill);
         }
     }
+    reserved.iter().for_each(|envelope| band(canvas, envelope, Color::RED.alpha(0.16)));
     panel.draw_grid(canvas);
     // Where every column has its own ups and downs, a full line would only be a blot.
-    let is_crowded = chart.slices.len() > chart.timeline.columns as usize / 2;
+    let is_crowded = chart.slices.len() > chart.timeline.columns as usize * 3 / 4;
     let stroke = Stroke { width: if is_crowded { 1.75 } else { ALLOCATED.width }, ..ALLOCATED };
     for envelope in allocated {
         band(canvas, &envelope, Color::BLUE.alpha(0.5));
@@ -39,7 +40,6 @@ pub(super) fn draw(canvas: &mut Canvas, panel: &Panel, chart: &Chart) {
         canvas.line(envelope.most, stroke);
     }
     for envelope in reserved {
-        band(canvas, &envelope, Color::RED.alpha(0.3));
         canvas.line(envelope.most, RESERVED);
     }
 }

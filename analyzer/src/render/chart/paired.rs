@@ -24,10 +24,11 @@ pub fn paired_chart(chart: &Chart, heading: &Heading) -> Canvas {
     let strip = Strip::new(&chart.landmarks, &ruler);
     let limits = Limits::of(chart);
 
-    let mut legend_y = canvas.legend((LEFT, LEGEND_Y), &legend(chart, &limits));
-    let phases = strip.legend(&ruler);
-    if !phases.is_empty() {
-        legend_y = canvas.legend((LEFT, legend_y + 30.0), &phases);
+    let entries = [legend(chart, &limits), strip.legend(&ruler)].concat();
+    let (legend_end, mut legend_y) = canvas.legend_end((LEFT, LEGEND_Y), &entries);
+    if let Requests::Density(density) = &chart.requests {
+        legend_y += if legend_end > RIGHT - requests::KEY_ROOM { 30.0 } else { 0.0 };
+        requests::draw_key(&mut canvas, legend_y, density);
     }
     let notes = notes(chart);
     let top = legend_y + 26.0 + strip.height();
@@ -186,7 +187,6 @@ fn draw_requests(canvas: &mut Canvas, upper: &Panel, chart: &Chart) {
     match &chart.requests {
         Requests::Density(density) => {
             requests::draw_density(canvas, upper, &chart.timeline, density);
-            requests::draw_key(canvas, LEGEND_Y, density);
         }
         Requests::Dots(dots) if !dots.is_empty() => requests::draw_dots(canvas, upper, dots),
         _ if !chart.failures.is_empty() => {}

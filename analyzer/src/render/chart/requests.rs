@@ -99,6 +99,9 @@ fn is_lone(density: &Density, cell: usize, row: usize) -> bool {
     near.filter(|&&count| count > 0).nth(2).is_none()
 }
 
+/// The key is never wider than this.
+pub(super) const KEY_ROOM: f64 = 500.0;
+
 /// Draws the key to a density's shades, ending at the right margin.
 pub(super) fn draw_key(canvas: &mut Canvas, y: f64, density: &Density) {
     const WIDTH: u32 = 140;

@@ -79,7 +79,7 @@ fn heading(summary: &TraceSummary, filters: &str) -> String {
         ("Error", error.join(": ")),
         ("Failed in", place(outcome.failed_phase_path.as_deref(), outcome.failed_step)),
         ("Filters", filters.to_owned()),
-        ("Events", events(summary)),
+        (if summary.pools.is_empty() { "Holds" } else { "Events" }, events(summary)),
         ("Missing", missing(summary)),
         ("Detail", detail.unwrap_or_default()),
     ])

@@ -22,7 +22,7 @@ fn the_model_places_every_allocation_of_real_histories() {
         let fidelity = &replay(&data, file, ["default"]).exits(0).json()["fidelity"];
         let allocations = answers["pools"]["gpu:0"]["allocations"].as_u64().unwrap();
         assert_eq!(fidelity["allocations"], allocations, "{file}");
-        // The ages of that ring's first segments are unknown.
+        // That ring begins with blocks whose sizes, and segments whose ages, can only be guessed.
         let least =
             if file.contains("ring") { (allocations * 99).div_ceil(100) } else { allocations };
         assert!(fidelity["matched"].as_u64().unwrap() >= least, "{file}: {fidelity}");

@@ -97,13 +97,15 @@ impl Opening {
                     flags,
                     ..Default::default()
                 });
-                let mut at = start;
+                let (mut at, mut last_bytes) = (start, 0);
                 for (&from, &to) in used.0.range(start..end).chain([(&end, &end)]) {
-                    if (1..=unlisted_bytes).contains(&(from - at)) {
+                    // A short tail is more likely what was left over from the blocks before it.
+                    let is_leftover = from == end && from - at <= last_bytes;
+                    if !is_leftover && (1..=unlisted_bytes).contains(&(from - at)) {
                         unlisted_bytes -= from - at;
                         self.blocks.push(old_block(at, from - at));
                     }
-                    at = to;
+                    (at, last_bytes) = (to, to - from);
                 }
             }
         }

@@ -106,6 +106,10 @@ pub trait Policy {
     /// Makes a block reusable. Does nothing if a flush already has.
     fn free(&mut self, slot: Slot);
 
+    /// Announces frees that are about to come. It changes nothing, but lets the policy read their
+    /// blocks side by side, where it would otherwise wait for main memory at each in turn.
+    fn anticipate(&self, _slots: &[Slot]) {}
+
     /// Gives the driver back all that can go.
     fn empty_cache(&mut self);
 

@@ -19,18 +19,26 @@ use crate::Result;
 use crate::scan::Progress;
 use crate::trace::Trace;
 
-/// Every useful setting, replayed once on the recorded device.
+/// A replay that misses the failure is made to meet it by taking away at most this part of the room.
+const MAX_SQUEEZE_DIVISOR: u64 = 20;
+
 pub struct Remedies {
     pub replayer: Replayer,
     pub fidelity: Fidelity,
+    round: Round,
+    /// The recorded settings without a cap that the program set by a call.
+    uncapped: Option<Outcome>,
+    /// The opening state, as expandable segments.
+    joined: Layout,
+}
+
+/// Every useful setting, replayed once with the same room.
+struct Round {
+    spare_bytes: i64,
     baseline: Outcome,
     /// The recorded settings from a re-laid start.
     control: Outcome,
-    /// The recorded settings without a cap that the program set by a call.
-    uncapped: Option<Outcome>,
     others: Vec<Alternative>,
-    /// The opening state, as expandable segments.
-    joined: Layout,
 }
 
 struct Alternative {
@@ -74,6 +82,32 @@ pub struct Shortfall {
     pub as_recorded_bytes: Option<u64>,
 }
 
+impl Round {
+    fn play(
+        replayer: &Replayer,
+        joined: &Layout,
+        spare_bytes: i64,
+        progress: &Progress,
+    ) -> Result<Round> {
+        let (recorded, mid_run) = (&replayer.recorded, replayer.begins_mid_run());
+        let plan =
+            |settings| Plan { spare_bytes, ..replayer.plan(settings, &replayer.limits.devices) };
+        let from = |settings, start| replayer.run(settings, Plan { start, ..plan(recorded) });
+        let baseline = from(recorded, Start::Recorded)?;
+        let control = if mid_run { from(recorded, Start::Relaid)? } else { baseline.clone() };
+        let candidates = replayer.candidates();
+        progress.expect(candidates.len() as u64 - 1);
+        let others = candidates[1..].par_iter().map(|settings| {
+            let start = start_with_gaps(recorded, settings, joined).filter(|_| mid_run);
+            let with_gaps = start.map(|start| from(settings, start)).transpose()?;
+            let outcome = replayer.run(settings, plan(settings))?;
+            progress.advance(1);
+            Ok(Alternative { settings: settings.clone(), outcome, with_gaps })
+        });
+        Ok(Round { spare_bytes, baseline, control, others: others.collect::<Result<_>>()? })
+    }
+}
+
 impl Remedies {
     pub fn of(
         replayer: Replayer,
@@ -82,40 +116,20 @@ impl Remedies {
         progress: &Progress,
     ) -> Result<Remedies> {
         let (recorded, devices) = (&replayer.recorded, &replayer.limits.devices[..]);
-        let plan = replayer.plan(recorded, devices);
-        let baseline = replayer.run(recorded, plan)?;
-        let mid_run = replayer.begins_mid_run();
-        let control = if mid_run {
-            replayer.run(recorded, Plan { start: Start::Relaid, ..plan })?
-        } else {
-            baseline.clone()
-        };
+        let script = &replayer.followed.script;
+        let joined = as_expandable(&script.opening, &script.lanes);
+        let round = Round::play(&replayer, &joined, 0, progress)?;
         let lifted: Vec<_> = devices
             .iter()
             .map(|&(seq, device)| (seq, Device { limit_bytes: None, ..device }))
             .collect();
         let uncapped =
-            (lifted != devices).then(|| replayer.run(recorded, Plan { devices: &lifted, ..plan }));
-
-        let script = &replayer.followed.script;
-        let joined = as_expandable(&script.opening, &script.lanes);
-        let candidates = replayer.candidates();
-        progress.expect(candidates.len() as u64 - 1);
-        let others = candidates.into_par_iter().skip(1).map(|settings| {
-            let start = start_with_gaps(recorded, &settings, &joined).filter(|_| mid_run);
-            let with_gaps =
-                start.map(|start| replayer.run(&settings, Plan { start, ..plan })).transpose()?;
-            let outcome = replayer.run(&settings, replayer.plan(&settings, devices))?;
-            progress.advance(1);
-            Ok(Alternative { settings, outcome, with_gaps })
-        });
+            (lifted != devices).then(|| replayer.run(recorded, replayer.plan(recorded, &lifted)));
         Ok(Remedies {
-            others: others.collect::<Result<_>>()?,
             uncapped: uncapped.transpose()?,
-            fidelity: Fidelity::of(&replayer, trace, pool, &baseline),
+            fidelity: Fidelity::of(&replayer, trace, pool, &round.baseline),
             replayer,
-            baseline,
-            control,
+            round,
             joined,
         })
     }
@@ -123,12 +137,14 @@ impl Remedies {
     /// With `measure`, also searches for the fixes' headroom, or for the shortfall.
     pub fn remedy(&self, failure: &Failure, measure: bool) -> Result<Remedy> {
         let (seq, recorded) = (failure.event.seq, &self.replayer.recorded);
-        let reproduced = !self.baseline.got_past(seq);
-        let decisive = reproduced && !self.control.got_past(seq);
-        let passing = self.others.par_iter().filter(|other| other.outcome.got_past(seq));
+        let squeezed = if measure { self.squeezed(failure)? } else { None };
+        let round = squeezed.as_ref().unwrap_or(&self.round);
+        let reproduced = !round.baseline.got_past(seq);
+        let decisive = reproduced && !round.control.got_past(seq);
+        let passing = round.others.par_iter().filter(|other| other.outcome.got_past(seq));
         let fixes = passing.filter_map(|Alternative { settings, with_gaps, .. }| {
             let with_gaps = with_gaps.as_ref().filter(|run| reproduced && run.got_past(seq));
-            let mut plan = self.plan(settings, seq);
+            let mut plan = Plan { spare_bytes: round.spare_bytes, ..self.plan(settings, seq) };
             if with_gaps.is_some() {
                 plan.start = start_with_gaps(recorded, settings, &self.joined)?;
             }
@@ -146,26 +162,47 @@ impl Remedies {
             other.settings.expandable_segments && !recorded.expandable_segments
         };
         let unproven = self
+            .round
             .others
             .iter()
             .find(expands)
             .filter(|other| fixes.is_empty() && other.outcome.got_past(seq));
-        let wanted = measure && reproduced && fixes.is_empty();
+        let wanted = measure && reproduced && squeezed.is_none() && fixes.is_empty();
         Ok(Remedy {
             fixes,
             unproven_fix: unproven.map(|other| self.fix(&other.settings, None)),
-            settings_tried: self.others.len(),
+            settings_tried: round.others.len(),
             replay_is_decisive: decisive,
             fits_without_cap: self.uncapped.as_ref().map(|run| run.got_past(seq)),
             shortfall: if wanted { self.shortfall(failure, decisive)? } else { None },
         })
     }
 
+    /// Where an inexact replay serves the request under the recorded settings too, a round with just
+    /// so much less room that it does not.
+    fn squeezed(&self, failure: &Failure) -> Result<Option<Round>> {
+        let (seq, recorded) = (failure.event.seq, &self.replayer.recorded);
+        let Some(room) = failure.room.filter(|_| self.round.baseline.got_past(seq)) else {
+            return Ok(None);
+        };
+        let least = self.least_spare(recorded, self.plan(recorded, seq), failure, true)?;
+        let spare_bytes =
+            least.map(|bytes| bytes.saturating_sub_unsigned(precision_bytes(room.least_bytes)));
+        let spare_bytes = spare_bytes
+            .filter(|bytes| bytes.unsigned_abs() <= room.least_bytes / MAX_SQUEEZE_DIVISOR);
+        let play = |bytes| Round::play(&self.replayer, &self.joined, bytes, &Progress::default());
+        spare_bytes.map(play).transpose()
+    }
+
     fn shortfall(&self, failure: &Failure, decisive: bool) -> Result<Option<Shortfall>> {
         let recorded = &self.replayer.recorded;
         // The plain and the expandable allocator come first, and are the ones to beat.
-        let others =
-            self.others.iter().take(if decisive { 2 } else { 0 }).map(|other| &other.settings);
+        let others = self
+            .round
+            .others
+            .iter()
+            .take(if decisive { 2 } else { 0 })
+            .map(|other| &other.settings);
         let contenders: Vec<&Settings> = [recorded].into_iter().chain(others).collect();
         let needs = contenders.par_iter().map(|settings| {
             let plan = self.plan(settings, failure.event.seq);
@@ -205,7 +242,8 @@ impl Remedies {
             (0, units(failure.event.shape.size_bytes) + 1)
         };
         let works = |units: i64| {
-            let plan = Plan { spare_bytes: units.saturating_mul(unit as i64), ..plan };
+            let spare_bytes = units.saturating_mul(unit as i64).saturating_add(plan.spare_bytes);
+            let plan = Plan { spare_bytes, ..plan };
             Ok(self.replayer.run(settings, plan)?.got_past(failure.event.seq))
         };
         Ok(lowest(failing, guess, works)?.map(|units| units.saturating_mul(unit as i64)))

@@ -44,9 +44,17 @@ pub fn recorded_settings(trace: &Trace, pool: &Pool) -> Result<Settings> {
         "" => return Err(refusal("it is not a caching allocator's".to_owned())),
         other => return Err(refusal(format!("it is {other}'s, not a caching allocator's"))),
     };
-    let settings =
-        Settings::recorded(&pool.settings).map_err(|cause| refusal(cause.to_string()))?;
+    let settings = Settings::recorded(stated_settings(trace, pool))
+        .map_err(|cause| refusal(cause.to_string()))?;
     Ok(Settings { padding_bytes, ..settings })
+}
+
+/// The pool's own list, or else the first of PyTorch's variables that the process had set.
+fn stated_settings<'a>(trace: &'a Trace, pool: &'a Pool) -> &'a [(String, String)] {
+    let environment = &trace.meta().process.environment;
+    let variables = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"];
+    let set = variables.iter().find_map(|name| environment.iter().find(|(key, _)| key == name));
+    set.filter(|_| pool.settings.is_empty()).map_or(&pool.settings, std::slice::from_ref)
 }
 
 impl Replayer {
@@ -66,7 +74,7 @@ impl Replayer {
             key == "expandable_segments" || value.contains("expandable_segments")
         };
         let mut other = None;
-        if !pool.settings.iter().any(is_told) {
+        if !stated_settings(trace, pool).iter().any(is_told) {
             let expandable = opening.segments.iter().any(|s| s.flags.has(Flags::EXPANDABLE));
             stated.expandable_segments = expandable;
             other = Some(Settings { expandable_segments: !expandable, ..stated.clone() });

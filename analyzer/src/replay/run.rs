@@ -5,6 +5,9 @@ use std::io;
 use super::policy::{Device, Layout, OldBlock, Policy, Usage};
 use super::script::{Action, Script, Step};
 
+/// Frees are announced to the policy for this many steps at a time.
+const LOOKAHEAD: usize = 64;
+
 /// The device from each sequence id on, in rising order. The first holds from the start.
 pub type Schedule = [(u64, Device)];
 
@@ -75,7 +78,10 @@ pub fn run<P: Policy>(
     }
 
     script.read(|steps| {
-        for step in steps {
+        for (index, step) in steps.iter().enumerate() {
+            if index % LOOKAHEAD == 0 {
+                anticipate(&steps[index..], policy);
+            }
             if step.seq > plan.last_seq {
                 return false;
             }
@@ -102,6 +108,16 @@ pub fn run<P: Policy>(
     outcome.driver_calls = usage.driver_calls - calls_before;
     outcome.flushes = usage.flushes - flushes_before;
     Ok(outcome)
+}
+
+#[inline]
+fn anticipate(steps: &[Step], policy: &impl Policy) {
+    let (mut slots, mut count) = ([0; LOOKAHEAD], 0);
+    for step in steps.iter().take(LOOKAHEAD) {
+        slots[count] = step.slot;
+        count += usize::from(step.action == Action::Free);
+    }
+    policy.anticipate(&slots[..count]);
 }
 
 /// False if the replay cannot go on.

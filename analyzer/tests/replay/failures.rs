@@ -300,6 +300,26 @@ fn a_history_that_begins_mid_run_still_finds_a_real_fix() {
 }
 
 #[test]
+fn a_replay_that_just_misses_the_failure_still_tells_settings_apart() {
+    // A profiler trace hides the second stream, so the model saves that stream's segment.
+    let job = Job::run("default", 1000, |job| {
+        job.take(1);
+        job.lane.stream = 16;
+        job.take(1);
+        job.lane.stream = 0;
+        let early = job.take(996);
+        job.free(early);
+        job.empty_cache();
+        pin_segments(job, 7);
+        job.take(298);
+    });
+    let (report, _) = why(&job.trace(Form::Profiler), &Request::default());
+    let oom = &report.ooms[0];
+    assert_eq!(oom.fidelity.as_ref().unwrap().trust, Trust::Low);
+    assert!(confs(oom).contains(&EXPANDABLE) && !confs(oom).contains(&"max_split_size_mb:512"));
+}
+
+#[test]
 fn a_trace_without_segments_is_explained_too() {
     let job = Job::run("default", 1000, |job| {
         pin_segments(job, 8);

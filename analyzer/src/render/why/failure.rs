@@ -236,7 +236,14 @@ fn fixes(oom: &Oom) -> String {
 fn shortfall(oom: &Oom) -> Option<String> {
     let least =
         oom.verdict.must_free_bytes.map(|bytes| format!("At least {} must go", size(bytes)));
-    let Some(found) = &oom.remedy.shortfall else { return least.map(|text| text + ".") };
+    let Some(found) = &oom.remedy.shortfall else {
+        let beyond =
+            oom.account.parts.free_bytes.map(|free| oom.request_bytes.saturating_sub(free));
+        let beyond = beyond
+            .filter(|&bytes| bytes > 0)
+            .map(|bytes| format!("The request is {} more than the device had free", size(bytes)));
+        return least.or(beyond).map(|text| text + ".");
+    };
     let mut replayed = format!("the replay gets past it with {} more room", size(found.bytes));
     if Some(&found.conf) != oom.recorded_conf.as_ref() {
         replayed += &format!(" under {}", found.conf);

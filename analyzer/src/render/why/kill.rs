@@ -7,6 +7,8 @@ use crate::render::replay::paragraph;
 use crate::render::text::{Table, shorten};
 use crate::units::{duration, size};
 
+const SIGKILL: i32 = 9;
+
 pub fn text(why: &Why, kill: &Kill) -> String {
     let outcome = &why.outcome;
     let title = match (&outcome.error_type, &outcome.ending) {
@@ -143,6 +145,11 @@ fn explanation(why: &Why, kill: &Kill) -> String {
         Cause::Unknown if why.outcome.status == Status::Oom => {
             return "Unknown: the last sample was far below the limit. Memory filled after it, or \
                     ran out against a limit that the trace does not show."
+                .to_owned();
+        }
+        Cause::Unknown if why.outcome.signal == Some(SIGKILL) => {
+            return "Nothing shows that memory ran out. If it filled after the last sample, the \
+                    kernel's log (dmesg) names the process."
                 .to_owned();
         }
         Cause::Unknown => return "Nothing shows that memory ran out.".to_owned(),

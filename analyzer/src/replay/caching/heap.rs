@@ -155,6 +155,17 @@ impl Heap {
         self.blocks.get(id as usize).is_some_and(|block| block.state == state)
     }
 
+    /// Reads both ends of a block and of its neighbours. The result means nothing.
+    #[inline]
+    pub fn touch(&self, id: BlockId) -> u64 {
+        let Some(block) = self.blocks.get(id as usize) else { return 0 };
+        let ends = |id: BlockId| {
+            let block = &self.blocks[(id as usize).min(self.blocks.len() - 1)];
+            block.address ^ block.state as u64
+        };
+        ends(id) ^ ends(block.prev) ^ ends(block.next)
+    }
+
     /// Makes a segment of one loose block.
     pub fn add_segment(
         &mut self,

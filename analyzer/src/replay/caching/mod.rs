@@ -24,6 +24,9 @@ pub use settings::{GRANULE_BYTES, MIB, SMALL_REQUEST_BYTES, Settings, SettingsEr
 
 use super::policy::{Device, Extent, Lane, LaneId, Layout, Policy, Request, Slot, Usage};
 
+/// The blocks of this many slots stay in a processor's cache.
+const CACHED_SLOTS: usize = 1 << 13;
+
 pub struct Caching {
     settings: Settings,
     heap: Heap,
@@ -241,6 +244,14 @@ impl Policy for Caching {
             self.allocated_bytes = self.allocated_bytes.wrapping_sub(self.heap[id].size_bytes);
         }
         self.heap.settle(id, State::Free);
+    }
+
+    #[inline]
+    fn anticipate(&self, slots: &[Slot]) {
+        if self.slots.len() > CACHED_SLOTS {
+            let ids = slots.iter().filter_map(|&slot| self.slots.get(slot as usize));
+            std::hint::black_box(ids.fold(0, |all, &id| all ^ self.heap.touch(id)));
+        }
     }
 
     fn empty_cache(&mut self) {

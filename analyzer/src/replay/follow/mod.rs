@@ -227,7 +227,8 @@ impl Follower<'_> {
             }),
             Choice::NewRange => new.is_some_and(|new| new.address == address && new.expandable),
         };
-        let is_placed = self.model.place(slot, address, block_bytes);
+        let is_placed = self.model.confirm(slot, request, address, block_bytes)
+            || self.model.place(slot, address, block_bytes);
         self.found.matched += u64::from(is_right && is_placed);
         if new.is_some_and(|new| new.address == address) {
             self.push(Step { value: address, ..self.step(Action::Hint) });

@@ -25,10 +25,12 @@ impl Replayer {
         all.push(Settings { max_non_split_rounding_bytes: Some(512 * MIB), ..split(&plain, 128) });
         all.extend([split(&expandable, 128), round(&expandable, 16)]);
         // Garbage is only collected under a fraction, which means nothing without a device's size.
-        if let Some(share) = memory_fraction.or(self.limits.total_bytes.map(|_| 0.99)) {
+        let has_cap = self.limits.devices.iter().any(|(_, device)| device.limit_bytes.is_some());
+        let share = memory_fraction.or(self.limits.total_bytes.filter(|_| !has_cap).map(|_| 0.99));
+        if has_cap || share.is_some() {
             all.extend([0.8, 0.6].map(|threshold| Settings {
                 garbage_collection_threshold: Some(threshold),
-                memory_fraction: Some(share),
+                memory_fraction: share,
                 ..plain.clone()
             }));
         }

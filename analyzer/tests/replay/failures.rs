@@ -189,6 +189,9 @@ fn memory_outside_the_pool_shows_once_the_device_is_known() {
         (oom.verdict.cause, oom.account.parts.outside_pool_bytes),
         (Cause::OutsidePool, Some(1500 * MIB))
     );
+    // What a CUDA context takes anyway is no cause.
+    let (usual, _) = why(&trace, &Request { device_bytes: Some(540 * MIB), ..Default::default() });
+    assert_eq!(usual.ooms[0].verdict.cause, Cause::Exhausted);
     let too_small = Request { device_bytes: Some(499 * MIB), ..Default::default() };
     assert!(
         Why::of(&trace, &too_small, &Default::default())
@@ -302,7 +305,7 @@ fn a_history_that_begins_mid_run_still_finds_a_real_fix() {
 #[test]
 fn a_replay_that_just_misses_the_failure_still_tells_settings_apart() {
     // A profiler trace hides the second stream, so the model saves that stream's segment.
-    let job = Job::run("default", 1000, |job| {
+    let program = |job: &mut Job| {
         job.take(1);
         job.lane.stream = 16;
         job.take(1);
@@ -312,11 +315,13 @@ fn a_replay_that_just_misses_the_failure_still_tells_settings_apart() {
         job.empty_cache();
         pin_segments(job, 7);
         job.take(298);
-    });
+    };
+    let job = Job::run("default", 1000, program);
     let (report, _) = why(&job.trace(Form::Profiler), &Request::default());
     let oom = &report.ooms[0];
     assert_eq!(oom.fidelity.as_ref().unwrap().trust, Trust::Low);
-    assert!(confs(oom).contains(&EXPANDABLE) && !confs(oom).contains(&"max_split_size_mb:512"));
+    assert_eq!(confs(oom), ["max_split_size_mb:64", "max_split_size_mb:32"]);
+    assert!(confs(oom).iter().all(|conf| Job::run(conf, 1000, program).failures == 0));
 }
 
 #[test]

@@ -149,6 +149,9 @@ fn a_refused_malloc_is_judged_against_the_limit() {
         let (report, text) = why(&trace, &Request::default());
         assert_eq!(report.ooms[0].verdict.cause, cause);
         assert!(text.contains("No settings were tried"));
+        let (told, _) =
+            why(&trace, &Request { device_bytes: Some(2000 * MIB), ..Default::default() });
+        assert_eq!(told.ooms[0].verdict.cause, cause);
     }
 }
 

@@ -9,6 +9,8 @@ use crate::trace::Trace;
 /// Where the room is known only to lie in a range, a demand within this share of an end is judged
 /// as if it were beyond it, and the verdict is marked as uncertain.
 const DOUBT_SHARE: f64 = 0.15;
+/// No process gets a whole device: its context takes about this much, or a sixteenth of a small one.
+const CONTEXT_BYTES: u64 = 768 << 20;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -63,9 +65,13 @@ impl Verdict {
         let demand_bytes = event.totals.allocated_bytes.saturating_add(event.shape.size_bytes);
         let mut verdict = Verdict { demand_bytes, device_bytes, ..Default::default() };
         let usable_bytes = event.totals.reserved_bytes.zip(event.device_free_bytes);
+        // A stated capacity explains a failure only if the pool had come up against it.
+        let held_bytes = event.totals.reserved_bytes.unwrap_or(0).max(event.totals.allocated_bytes);
+        let met_bytes =
+            device_bytes.filter(|&bytes| held_bytes.saturating_add(event.shape.size_bytes) > bytes);
         match (
             failure.room,
-            usable_bytes.map(|(held, free)| held.saturating_add(free)).or(device_bytes),
+            usable_bytes.map(|(held, free)| held.saturating_add(free)).or(met_bytes),
         ) {
             (Some(room), _) => verdict.judge(room.least_bytes, room.most_bytes, Some(room)),
             (None, Some(bytes)) => verdict.judge(bytes, bytes, None),
@@ -88,7 +94,11 @@ impl Verdict {
         self.cause_is_certain = demand_bytes <= least_bytes || demand_bytes > most_bytes;
         let place = demand_bytes.saturating_sub(least_bytes) as f64
             / most_bytes.saturating_sub(least_bytes).max(1) as f64;
-        let whole_bytes = self.device_bytes.or(room.map(|room| room.earlier_bytes)).unwrap_or(0);
+        let without_context = |bytes: u64| bytes - (bytes / 16).min(CONTEXT_BYTES);
+        let whole_bytes = self
+            .device_bytes
+            .map_or(0, without_context)
+            .max(room.map_or(0, |room| room.earlier_bytes));
         // Under a stated fraction the lower end is the cap itself, but for the device's overhead.
         let is_stated = room.is_some_and(|room| room.capped && room.device.limit_bytes.is_none());
         self.cause = if demand_bytes <= least_bytes || (place <= DOUBT_SHARE && !is_stated) {

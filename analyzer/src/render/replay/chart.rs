@@ -47,9 +47,11 @@ pub fn chart(comparison: &Comparison, curves: &Curves, name: &str) -> Canvas {
     let most_bytes = all.flatten().map(|&(_, bytes)| bytes).max().unwrap_or(0);
     // A capacity far above the curves would only flatten them.
     let capacity = capacity.filter(|&bytes| bytes / 2 <= most_bytes);
+    let margin = (curves.end_seq - curves.first_seq) as f64 * 0.03;
     let panel = Panel::new(
         Rect { left: LEFT, top, right: canvas.width() - 60.0, bottom: canvas.height() - 100.0 },
-        Axis::counts(curves.first_seq as f64, curves.end_seq as f64),
+        // A failure is the last event, and would otherwise hide in the frame.
+        Axis::counts(curves.first_seq as f64, curves.end_seq as f64 + margin),
         Axis::sizes_up_to(most_bytes.max(capacity.unwrap_or(0))),
     );
     panel.draw_grid(&mut canvas);

@@ -85,6 +85,11 @@ fn growth(trend: &Trend, advice: &mut Vec<String>) {
             if site.error_bytes.is_some() { "about " } else { "" },
             size(site.bytes)
         ),
+        (None, Some(_)) if trend.series.rows.iter().any(|row| row.level.outlined) => {
+            "The disk budget left too few events to say which call sites grew. `poolscope top` \
+             shows who holds the most; a larger `--max-size` keeps more."
+                .into()
+        }
         (None, Some(_)) => {
             "Record with `--stacks all`, and this report will name the call sites that grew.".into()
         }

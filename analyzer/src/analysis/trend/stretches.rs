@@ -118,7 +118,9 @@ impl Stretches {
 /// they would all but skip a stretch in which the program allocates little.
 fn suits_time(trace: &Trace, times: &Range<u64>) -> bool {
     let whole_us = times.end - times.start;
-    if trace.whole().is_none() || whole_us >= WINDOWS * STEADY_WINDOW_US {
+    // An outline has times but no events to cut at.
+    let lacks_events = trace.whole().is_none() || trace.detail_begins().is_some();
+    if lacks_events || whole_us >= WINDOWS * STEADY_WINDOW_US {
         return true;
     }
     let cuts = [0, 1, 2, 3, 4, 5].map(|fifth| seq_after(trace, times.start + whole_us * fifth / 5));

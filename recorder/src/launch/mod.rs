@@ -119,6 +119,8 @@ impl Run {
         let mut run =
             Run { options, station, hold: Some(hold), variables, sealer: None, sealer_starts: 0 };
         run.keep_sealer()?;
+        // Until the sealer has its lock, the command would start another.
+        run.station.sync(SEALER_TIMEOUT, &|| run.station.get(Counter::Rounds) > 0);
         Ok(run)
     }
 

@@ -37,7 +37,9 @@ pub const COMMAND_STARTING: u64 = u64::MAX;
 
 /// Seals a station that this process has to itself, until its one trace is finished.
 pub fn start_thread(station: Arc<Station>) -> io::Result<()> {
-    sys::spawn::thread(move || Sealer::new(station, System::new(None)).serve(None))
+    sys::spawn::thread(move || {
+        Sealer::new(station, System::new(nvml::Latest::default())).serve(None)
+    })
 }
 
 /// Seals a shared station until nobody uses it. Returns at once if it has a sealer already.
@@ -53,7 +55,7 @@ pub fn serve_outside(station: Station, run_id: &str) {
     if lock.is_some() {
         let station = Arc::new(station);
         marks::ring_on_change(&station);
-        let mut sealer = Sealer::new(station, System::new(nvml::Devices::load()));
+        let mut sealer = Sealer::new(station, System::new(nvml::follow(SAMPLE_INTERVAL / 2)));
         sealer.store.adopt_earlier_traces(run_id);
         sealer.serve(lock);
     }

@@ -4,19 +4,41 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_int, c_uint, c_void};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use poolscope_schema::note::DeviceSample;
 
+use crate::sys;
+
 type Handle = *mut c_void;
 
-pub struct Devices {
+/// The latest figures. A thread of their own fetches them, because the driver can take seconds to
+/// answer, and writers would wait for the sealer meanwhile.
+pub type Latest = Arc<Mutex<Vec<DeviceSample>>>;
+
+pub fn follow(interval: Duration) -> Latest {
+    let latest = Latest::default();
+    let shared = latest.clone();
+    let _ = sys::spawn::thread(move || {
+        let Some(devices) = Devices::load() else { return };
+        loop {
+            let sample = devices.sample();
+            *shared.lock().unwrap_or_else(PoisonError::into_inner) = sample;
+            std::thread::sleep(interval);
+        }
+    });
+    latest
+}
+
+struct Devices {
     handles: Vec<(u32, Handle)>,
     /// Fills in total, free and used bytes.
     memory_info: unsafe extern "C" fn(Handle, *mut [u64; 3]) -> c_int,
 }
 
 impl Devices {
-    pub fn load() -> Option<Devices> {
+    fn load() -> Option<Devices> {
         // SAFETY: each function gets the type that NVML's header gives it, and writable results.
         // The library is never closed.
         unsafe {
@@ -41,7 +63,7 @@ impl Devices {
         }
     }
 
-    pub fn sample(&self) -> Vec<DeviceSample> {
+    fn sample(&self) -> Vec<DeviceSample> {
         let sample = |&(index, handle): &(u32, Handle)| {
             let mut memory = [0; 3];
             // SAFETY: the handle came from the same library, and `memory` is writable.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use poolscope_schema::note::Sample;
 
-use super::nvml::Devices;
+use super::nvml;
 use crate::sys;
 
 /// A large process can take this long to die after the OOM killer has counted it.
@@ -18,7 +18,7 @@ const NO_LIMIT: u64 = 1 << 62;
 pub struct System {
     /// `/`, except in tests.
     root: PathBuf,
-    devices: Option<Devices>,
+    devices: nvml::Latest,
     /// The figures that all processes share, read once for each round of samples.
     shared: Option<Sample>,
     /// The cgroup of each `/proc/PID/cgroup` seen, as it was at the last round of samples.
@@ -49,11 +49,11 @@ fn field(text: &str, name: &str) -> Option<u64> {
 }
 
 impl System {
-    pub fn new(devices: Option<Devices>) -> System {
+    pub fn new(devices: nvml::Latest) -> System {
         System::at(Path::new("/"), devices)
     }
 
-    fn at(root: &Path, devices: Option<Devices>) -> System {
+    fn at(root: &Path, devices: nvml::Latest) -> System {
         let mut system = System {
             root: root.to_owned(),
             devices,
@@ -115,7 +115,7 @@ impl System {
             machine_used_bytes: total
                 .zip(available)
                 .map(|(total, available)| total.saturating_sub(available)),
-            devices: self.devices.as_ref().map(Devices::sample).unwrap_or_default(),
+            devices: self.devices.lock().map(|devices| devices.clone()).unwrap_or_default(),
             ..Default::default()
         }
     }
@@ -222,7 +222,7 @@ mod tests {
                 ("sys/fs/cgroup/pod/job/memory.events", "oom 4\noom_kill 2\n"),
             ],
         );
-        let mut system = System::at(root.path(), None);
+        let mut system = System::at(root.path(), Default::default());
         let mut cgroup = system.cgroup_of(7);
         let sample = system.sample(7, &mut cgroup);
         assert_eq!((sample.cgroup_used_bytes, sample.cgroup_limit_bytes), (Some(4000), Some(5000)));
@@ -259,7 +259,7 @@ mod tests {
                 ("cg/memory/memory.oom_control", "oom_kill_disable 0\noom_kill 0\n"),
             ],
         );
-        let mut system = System::at(root.path(), None);
+        let mut system = System::at(root.path(), Default::default());
         let mut cgroup = system.cgroup_of(7);
         assert_eq!(cgroup.usage(), (Some(777), None));
         write(root.path(), &[("cg/memory/memory.oom_control", "oom_kill_disable 0\noom_kill 1\n")]);

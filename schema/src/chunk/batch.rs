@@ -62,7 +62,7 @@ pub struct Batch {
 #[derive(Debug, Clone, Default)]
 pub struct Curve {
     pub allocated_bytes: Vec<u64>,
-    /// Never `None`.
+    /// `None` only where a malformed trace takes it to `u64::MAX`.
     pub pending_bytes: Runs,
     pub reserved_bytes: Runs,
 }
@@ -71,7 +71,7 @@ impl Curve {
     pub fn at(&self, index: usize) -> Totals {
         Totals {
             allocated_bytes: self.allocated_bytes[index],
-            pending_bytes: self.pending_bytes.get(index).unwrap_or(0),
+            pending_bytes: self.pending_bytes.get(index).unwrap_or(u64::MAX),
             reserved_bytes: self.reserved_bytes.get(index),
         }
     }

@@ -150,10 +150,15 @@ impl PoolSummary {
             let values = &curve.allocated_bytes[span.clone()];
             let (least, most) =
                 values.iter().fold((u64::MAX, 0), |(l, m), &v| (l.min(v), m.max(v)));
-            let index = span.start + values.iter().position(|&value| value == most).unwrap_or(0);
+            let reaching = |level: u64| {
+                span.start + values.iter().position(|&value| value >= level).unwrap_or(0)
+            };
+            let (index, pending) = (reaching(most), pending.unwrap_or(u64::MAX));
             summary.least_allocated_bytes = summary.least_allocated_bytes.min(least);
             allocated = combine(allocated, Some(peak(most, index)), Peak::higher);
-            let with_pending = most.saturating_add(pending.unwrap_or(0));
+            let with_pending = most.saturating_add(pending);
+            let index =
+                if with_pending == u64::MAX { reaching(with_pending - pending) } else { index };
             active = combine(active, Some(peak(with_pending, index)), Peak::higher);
         }
         (summary.peak_allocated, summary.peak_active) =

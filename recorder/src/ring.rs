@@ -15,6 +15,9 @@ use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 
 use poolscope_schema::spool::{DropCause, HEADER_WORDS, Slot, word};
 
+/// The sealer has just read the slots ahead, so fetching them back from its core starts this early.
+const PREFETCH_SLOTS: usize = 32;
+
 pub trait Word {
     fn load(&self, order: Ordering) -> u64;
     fn store(&self, value: u64, order: Ordering);
@@ -47,6 +50,8 @@ implement_word!(AtomicU64);
 
 /// A writer's link to the sealer.
 pub trait Sealing {
+    /// True if no other thread can be writing, now or until this one starts another.
+    fn is_only_writer(&self) -> bool;
     /// Says that there is work.
     fn wake(&self);
     /// Waits until `has_room`. False if the sealer stopped making progress first.
@@ -63,12 +68,6 @@ pub struct Ring<'a, W = AtomicU64> {
 pub struct Claim {
     position: u64,
     count: u64,
-}
-
-impl Claim {
-    pub fn count(&self) -> usize {
-        self.count as usize
-    }
 }
 
 impl<'a, W: Word> Ring<'a, W> {
@@ -104,13 +103,26 @@ impl<'a, W: Word> Ring<'a, W> {
     }
 
     /// Takes `count` positions. `None` if the record has to be dropped.
-    #[inline]
+    #[inline(always)]
     pub fn claim(&self, count: u64, sealing: &impl Sealing) -> Option<Claim> {
         if self.header[word::DROPPING].load(Relaxed) != 0 {
             return None;
         }
         // Relaxed is enough for sequence order: if one call happens before another, so does its add.
-        let position = self.header[word::HEAD].add(count);
+        // An atomic add also waits for all of the program's earlier stores, which is most of its cost.
+        let head = &self.header[word::HEAD];
+        let position = if sealing.is_only_writer() {
+            let position = head.load(Relaxed);
+            head.store(position.wrapping_add(count), Relaxed);
+            position
+        } else {
+            head.add(count)
+        };
+        crate::sys::prefetch_for_writing(
+            self.slots
+                .as_ptr()
+                .wrapping_add((position as usize + PREFETCH_SLOTS) & (self.slots.len() - 1)),
+        );
         let end = position.wrapping_add(count);
         (self.used(end) <= self.capacity() || self.outwait_overrun(end, sealing))
             .then_some(Claim { position, count })
@@ -140,7 +152,7 @@ impl<'a, W: Word> Ring<'a, W> {
     }
 
     /// Writes a record. Its first slot goes last, so whoever sees that one sees them all.
-    #[inline]
+    #[inline(always)]
     pub fn publish(&self, claim: &Claim, first: Slot, rest: impl IntoIterator<Item = Slot>) {
         for (offset, slot) in (1..claim.count).zip(rest) {
             self.write(claim.position.wrapping_add(offset), slot);
@@ -157,17 +169,22 @@ impl<'a, W: Word> Ring<'a, W> {
     }
 
     /// After publishing: wakes the sealer at each eighth of the ring, and waits if it lags.
-    #[inline]
+    #[inline(always)]
     pub fn pace(&self, claim: Claim, sealing: &impl Sealing) {
         let end = claim.position.wrapping_add(claim.count);
-        let has_room = || self.used(end) <= self.capacity() - self.capacity() / 4;
-        if claim.position ^ end >= self.capacity() / 8 || !has_room() {
-            self.pace_slowly(&has_room, sealing);
+        if claim.position ^ end >= self.capacity() / 8 || !self.has_room(end) {
+            self.pace_slowly(end, sealing);
         }
     }
 
+    #[inline]
+    fn has_room(&self, end: u64) -> bool {
+        self.used(end) <= self.capacity() - self.capacity() / 4
+    }
+
     #[cold]
-    fn pace_slowly(&self, has_room: &dyn Fn() -> bool, sealing: &impl Sealing) {
+    fn pace_slowly(&self, end: u64, sealing: &impl Sealing) {
+        let has_room = || self.has_room(end);
         sealing.wake();
         let dropping = &self.header[word::DROPPING];
         if !has_room() && !sealing.wait(&|| has_room() || dropping.load(Relaxed) != 0) {

@@ -8,7 +8,7 @@
 //! - a block that has a mapping to itself says so in its header.
 
 use std::ffi::c_void;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use poolscope_schema::Body;
@@ -221,19 +221,17 @@ unsafe fn entry_of(heap: usize) -> Option<&'static Seen> {
     // SAFETY: the caller's promise.
     let arena = unsafe { read(heap, 0) };
     let first = arena / HEAP_ALIGNMENT % ARENAS.len();
-    // SAFETY: the caller's promise.
-    if ARENAS[first].arena.load(std::sync::atomic::Ordering::Acquire) == arena {
-        Some(&ARENAS[first])
-    } else {
-        unsafe { add_entry(arena, first) }
+    if ARENAS[first].arena.load(Acquire) == arena {
+        return Some(&ARENAS[first]);
     }
+    // SAFETY: the caller's promise.
+    unsafe { add_entry(arena, first) }
 }
 
 /// # Safety
 /// `arena` must be an arena other than the main one.
 #[cold]
 unsafe fn add_entry(arena: usize, first: usize) -> Option<&'static Seen> {
-    use std::sync::atomic::Ordering::{AcqRel, Acquire};
     if COUNT_WORD.load(Relaxed) == 0 {
         // A young arena has one heap, which it lives in. So its count equals that heap's size; the
         // word before is its number of threads, and the word after its highest count.

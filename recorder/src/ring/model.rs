@@ -14,6 +14,10 @@ implement_word!(LoomWord);
 struct Impatient;
 
 impl Sealing for Impatient {
+    fn is_only_writer(&self) -> bool {
+        false
+    }
+
     fn wake(&self) {}
 
     fn wait(&self, has_room: &dyn Fn() -> bool) -> bool {

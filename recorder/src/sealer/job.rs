@@ -23,13 +23,15 @@ use super::watch::Watch;
 use crate::ring::Ring;
 use crate::station::{Station, private_file};
 use crate::sys::{self, Mapping};
-use crate::writer::write_spare_note;
 
 /// A quiet process's events reach the trace file at least this often. Until then they are safe in
 /// the spool from anything but the loss of the machine.
 const COMMIT_INTERVAL: Duration = Duration::from_secs(10);
 /// The same, where the spool is on another file system and a reader may not be able to reach it.
 const COMMIT_INTERVAL_APART: Duration = Duration::from_millis(900);
+
+/// While a trace cannot be written, samples and marks beyond this many are counted as lost.
+const MAX_WAITING_NOTES: usize = 1 << 16;
 
 /// Working space that all jobs share.
 #[derive(Default)]
@@ -43,6 +45,10 @@ pub struct Job {
     spool_path: PathBuf,
     trace: TraceId,
     drain: Drain,
+    /// The last commit's progress record.
+    progress: Progress,
+    /// Samples and marks. Only the process writes to its ring, so they go straight to the file.
+    own_notes: Vec<Note>,
     /// A commit that the file has not taken all of yet.
     unwritten: Vec<u8>,
     /// Why it did not, for the gap that may follow.
@@ -115,6 +121,8 @@ impl Job {
             trace: store.register(trace_path, &trace)?,
             spool,
             spool_path,
+            progress: drain.progress(),
+            own_notes: Vec::new(),
             drain,
             unwritten: Vec::new(),
             refusal: None,
@@ -160,10 +168,11 @@ impl Job {
         sys::monotonic_us().saturating_sub(self.watch.start_us)
     }
 
+    /// Adds a note at the place that the writers have reached.
     pub fn note(&mut self, body: Body) {
-        let note = Note { seq: 0, time_us: Some(self.now_us()), thread: None, body };
-        if !self.has_ended() && !ring(&self.spool).is_ok_and(|ring| write_spare_note(&ring, &note))
-        {
+        if !self.has_ended() && self.own_notes.len() < MAX_WAITING_NOTES {
+            self.own_notes.push(Note { time_us: Some(self.now_us()), ..Note::at(0, body) });
+        } else if !self.has_ended() {
             self.spool.words()[word::LOST_NOTES].fetch_add(1, Relaxed);
         }
     }
@@ -204,8 +213,7 @@ impl Job {
         if !self.unwritten.is_empty() {
             match store.append(self.trace, &mut self.unwritten, self.ending.is_some()) {
                 Ok(()) => {
-                    self.last_commit = Instant::now();
-                    ring.seal(self.drain.position());
+                    ring.seal(self.progress.position);
                     sys::futex_wake(ring.word(word::SEALED));
                     self.has_more = true;
                 }
@@ -254,20 +262,30 @@ impl Job {
         }
 
         let has_news = held_slots > 0 || !self.drain.notes().is_empty();
-        if stop == Stop::Full
+        let is_due = stop == Stop::Full
             || is_crowded
             || self.is_closing
-            || (has_news && self.last_commit.elapsed() >= interval)
-        {
-            let out = &mut self.unwritten;
+            || (has_news && self.last_commit.elapsed() >= interval);
+        if !is_due && self.own_notes.is_empty() {
+            return Ok(());
+        }
+        let (out, progress) = (&mut self.unwritten, self.drain.progress());
+        self.own_notes.drain(..).try_for_each(|note| {
+            encoders.notes.push(&Note { seq: progress.next_seq, ..note }, out)
+        })?;
+        if is_due {
             self.drain.notes().iter().try_for_each(|note| encoders.notes.push(note, out))?;
             encoders.notes.flush(out)?;
             encoders.chunks.append(self.drain.batch(), out)?;
-            self.drain.progress().append(out);
+            (self.progress, self.last_commit) = (progress, Instant::now());
             self.drain.clear();
-            if self.is_closing {
-                record::append(out, RecordKind::END, |_| ());
-            }
+        }
+        // Our own notes alone are committed by repeating the progress record, so that the events
+        // can wait for a fuller chunk.
+        encoders.notes.flush(out)?;
+        self.progress.append(out);
+        if self.is_closing {
+            record::append(out, RecordKind::END, |_| ());
         }
         Ok(())
     }

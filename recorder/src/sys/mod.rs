@@ -15,7 +15,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::time::Duration;
 
 pub use mapping::Mapping;
@@ -260,4 +260,29 @@ pub fn watch_for_writes(path: &Path) -> Option<File> {
         (libc::inotify_add_watch(descriptor, path.as_ptr(), libc::IN_MODIFY) >= 0)
             .then_some(changes)
     }
+}
+
+#[inline(always)]
+pub fn prefetch_for_writing<T>(place: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch changes nothing and cannot fault.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) place, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = place;
+}
+
+/// A flag that is nonzero only while the process has one thread. glibc has kept it since 2.32.
+/// Later calls, as in a forked child, stay out of the loader.
+pub fn single_threaded_flag() -> &'static AtomicU8 {
+    static FLAG: Published<AtomicU8> = Published::empty();
+    static UNKNOWN: AtomicU8 = AtomicU8::new(0);
+    FLAG.get().unwrap_or_else(|| {
+        // SAFETY: the symbol is a `char` that lives as long as the process.
+        FLAG.publish(
+            unsafe { find_symbol(c"__libc_single_threaded").cast::<AtomicU8>().as_ref() }
+                .unwrap_or(&UNKNOWN),
+        )
+    })
 }

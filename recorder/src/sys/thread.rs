@@ -10,6 +10,8 @@ pub struct Thread {
     pub id: Cell<u32>,
     /// The address of the session that `id` was read for. A forked child's thread has a new id.
     pub session: Cell<usize>,
+    /// Which part of the heap's total this thread adds to, plus one.
+    pub share: Cell<usize>,
     pub bytes_until_stack: Cell<i64>,
     pub random: Cell<u64>,
     /// The part of the stack that is known to be readable.

@@ -1,7 +1,7 @@
 //! Heap events, for the malloc hooks and the global allocator wrapper alike.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use poolscope_schema::note::Basis;
 use poolscope_schema::spool::RawEvent;
@@ -14,9 +14,12 @@ use crate::sys::thread::Entered;
 #[repr(align(128))]
 struct Share(AtomicU64);
 
-/// The heap's allocated total, in parts so that threads rarely share one. The sealer keeps the
-/// total that the trace shows; this one is for a forked child, which inherits it with the blocks.
-static ALLOCATED_BYTES: [Share; 32] = [const { Share(AtomicU64::new(0)) }; 32];
+/// The heap's allocated total. The sealer keeps the total that the trace shows; this one is for a
+/// forked child, which inherits it with the blocks. The first threads each have a part to
+/// themselves, and need no atomic add. Later ones share the last parts.
+static ALLOCATED_BYTES: [Share; OWN_SHARES + 32] = [const { Share(AtomicU64::new(0)) }; _];
+const OWN_SHARES: usize = 224;
+static THREADS: AtomicUsize = AtomicUsize::new(0);
 /// Set by the first use of the global allocator wrapper.
 pub static IS_WRAPPED: AtomicBool = AtomicBool::new(false);
 
@@ -73,8 +76,12 @@ impl<'a> Heap<'a> {
     #[inline(always)]
     fn count(&self, shape: &Shape) {
         if self.pool == pools::HEAP {
-            let share = self.session.thread_id(self.thread) as usize % ALLOCATED_BYTES.len();
-            ALLOCATED_BYTES[share].0.fetch_add(shape.allocated_change(), Relaxed);
+            match ALLOCATED_BYTES[..OWN_SHARES].get(self.thread.share.get().wrapping_sub(1)) {
+                Some(Share(own)) => {
+                    own.store(own.load(Relaxed).wrapping_add(shape.allocated_change()), Relaxed)
+                }
+                None => count_in_any_share(self.thread, shape.allocated_change()),
+            }
         }
     }
 
@@ -102,7 +109,7 @@ impl<'a> Heap<'a> {
     }
 
     /// Call this before a `realloc`, and [`Moving::finish`] after it.
-    #[inline]
+    #[inline(always)]
     pub fn moving(&self, block: Block) -> Moving {
         let shape =
             Shape { flags: Flags::REALLOC, ..Shape::new(self.pool, Kind::Free, block.bytes) };
@@ -112,6 +119,16 @@ impl<'a> Heap<'a> {
             shape,
         }
     }
+}
+
+#[inline(never)]
+fn count_in_any_share(thread: &Entered, change: u64) {
+    if thread.share.get() == 0 {
+        let number = THREADS.fetch_add(1, Relaxed);
+        let shared = OWN_SHARES + number % (ALLOCATED_BYTES.len() - OWN_SHARES);
+        thread.share.set(1 + if number < OWN_SHARES { number } else { shared });
+    }
+    ALLOCATED_BYTES[thread.share.get() - 1].0.fetch_add(change, Relaxed);
 }
 
 /// A `realloc` in progress.
@@ -124,10 +141,10 @@ pub struct Moving {
 
 impl Moving {
     /// Records the old block's free, unless the call failed and left it live.
-    #[inline]
+    #[inline(always)]
     pub fn finish(self, thread: &Entered, succeeded: bool) -> Heap<'_> {
         let heap = Heap { session: self.session, thread, pool: self.shape.pool };
-        self.session.settle_free(self.held, succeeded);
+        self.session.settle_free(self.held, self.shape, succeeded);
         if succeeded {
             heap.count(&self.shape);
         }

@@ -9,4 +9,4 @@ mod redact;
 mod session;
 
 pub use files::Files;
-pub use session::{Session, write_spare_note};
+pub use session::Session;

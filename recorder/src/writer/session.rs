@@ -4,7 +4,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::time::Duration;
 
 use poolscope_schema::note::Ending;
@@ -27,6 +27,7 @@ pub struct Session {
     ring: Ring<'static>,
     /// The coarse clock's value at the last time record.
     last_tick: AtomicU64,
+    single_threaded: &'static AtomicU8,
     stacks: StackTable,
     start_us: u64,
     /// False where only samples and marks are wanted.
@@ -41,8 +42,8 @@ pub struct Session {
 /// A free that has its place in the sequence, and may yet be called off.
 pub struct HeldFree {
     claim: Option<Claim>,
-    event: RawEvent,
-    is_compact: bool,
+    address: u64,
+    thread: u32,
 }
 
 impl Session {
@@ -51,6 +52,7 @@ impl Session {
         Ok(Session {
             ring: Ring::new(spool.words()).ok_or(io::ErrorKind::InvalidInput)?,
             last_tick: AtomicU64::new(0),
+            single_threaded: sys::single_threaded_flag(),
             stacks: StackTable::new(options.stacks),
             start_us: files.start_us,
             records_events: options.pools != Pools::None,
@@ -132,7 +134,7 @@ impl Session {
             }),
         };
         if !written {
-            self.lose(&shape);
+            self.lose(shape);
         }
     }
 
@@ -142,7 +144,7 @@ impl Session {
         let id = self.thread_id(thread);
         let stack = self.stack_for(thread, &event.shape);
         if !self.write_event(&RawEvent { time_us: self.now_us(), thread: id, stack, ..event }) {
-            self.lose(&event.shape);
+            self.lose(event.shape);
         }
     }
 
@@ -158,43 +160,50 @@ impl Session {
 
     /// Numbers the free half of a `realloc` before the call: once the old block is released,
     /// another thread may be handed its address, and must be numbered later.
-    #[inline]
+    #[inline(always)]
     pub fn hold_free(&self, thread: &Entered, shape: Shape, address: u64) -> HeldFree {
-        let event =
-            RawEvent { shape, address, thread: self.thread_id(thread), ..Default::default() };
-        let is_compact = Slot::compact(&shape, address, event.thread).is_some();
-        let following =
-            if is_compact { 0 } else { Slot::continuation_count(event.encode(&mut [0; _]).len()) };
-        HeldFree { claim: self.ring.claim(1 + following, self), event, is_compact }
+        let thread = self.thread_id(thread);
+        let count = if Slot::compact(&shape, address, thread).is_some() {
+            1
+        } else {
+            1 + Slot::continuation_count(RawEvent::MAX_BYTES)
+        };
+        HeldFree { claim: self.ring.claim(count, self), address, thread }
     }
 
-    /// Publishes a held free, or if it did not `happen`, gives its positions up as void.
-    #[inline]
-    pub fn settle_free(&self, HeldFree { claim, event, is_compact }: HeldFree, happened: bool) {
+    /// Publishes a held free, or if it did not happen, gives its positions up as void.
+    #[inline(always)]
+    pub fn settle_free(
+        &self,
+        HeldFree { claim, address, thread }: HeldFree,
+        shape: Shape,
+        happened: bool,
+    ) {
         let Some(claim) = claim else {
             return if happened {
-                self.lose(&event.shape)
+                self.lose(shape)
             };
         };
-        let void = Slot::control(Control::Void);
-        if !happened {
-            self.ring.publish(&claim, void, std::iter::repeat_n(void, claim.count()));
-        } else if is_compact {
-            self.ring.publish(
+        match Slot::compact(&shape, address, thread).filter(|_| happened) {
+            Some(slot) => self.ring.publish(&claim, slot, None),
+            None => self.settle_rarely(
                 &claim,
-                Slot::compact(&event.shape, event.address, event.thread).unwrap_or(void),
-                None,
-            );
-        } else {
-            let mut buffer = [0; _];
-            let bytes = event.encode(&mut buffer);
-            self.ring.publish(
-                &claim,
-                Slot::control(Control::Event { bytes: bytes.len() }),
-                Slot::continuations(bytes),
-            );
+                happened.then_some(RawEvent { shape, address, thread, ..Default::default() }),
+            ),
         }
         self.ring.pace(claim, self);
+    }
+
+    #[cold]
+    fn settle_rarely(&self, claim: &Claim, event: Option<RawEvent>) {
+        let (void, mut buffer) = (Slot::control(Control::Void), [0; _]);
+        let bytes = event.map_or(&[][..], |event| event.encode(&mut buffer));
+        let first = if bytes.is_empty() {
+            void
+        } else {
+            Slot::control(Control::Event { bytes: bytes.len() })
+        };
+        self.ring.publish(claim, first, Slot::continuations(bytes).chain(std::iter::repeat(void)));
     }
 
     /// False if the record was dropped.
@@ -218,9 +227,13 @@ impl Session {
             let head = Slot::control(Control::Note { bytes: bytes.len() });
             // Notes are few and later events depend on them, so they may use the spare room.
             let fits = count <= self.ring.capacity() / 8;
-            let written = fits
-                && (self.write(count, head, Slot::continuations(&bytes))
-                    || write_spare_note(&self.ring, &note));
+            let spare = || {
+                self.ring
+                    .claim_spare(count)
+                    .map(|claim| self.ring.publish(&claim, head, Slot::continuations(&bytes)))
+            };
+            let written =
+                fits && (self.write(count, head, Slot::continuations(&bytes)) || spare().is_some());
             if !written {
                 self.ring.word(word::LOST_NOTES).fetch_add(1, Relaxed);
             }
@@ -256,7 +269,7 @@ impl Session {
     }
 
     #[cold]
-    fn lose(&self, shape: &Shape) {
+    fn lose(&self, shape: Shape) {
         self.ring
             .word(word::LOST_BYTES + shape.pool.index())
             .fetch_add(shape.allocated_change(), Relaxed);
@@ -265,16 +278,12 @@ impl Session {
     }
 }
 
-/// Writes a note if that needs no wait. The sealer writes samples and marks this way, so that they
-/// are as safe from a kill as events are.
-pub fn write_spare_note(ring: &Ring, note: &Note) -> bool {
-    let bytes = spool::encode_note(note);
-    let claim = ring.claim_spare(1 + Slot::continuation_count(bytes.len()));
-    let head = Slot::control(Control::Note { bytes: bytes.len() });
-    claim.map(|claim| ring.publish(&claim, head, Slot::continuations(&bytes))).is_some()
-}
-
 impl Sealing for Session {
+    #[inline(always)]
+    fn is_only_writer(&self) -> bool {
+        self.single_threaded.load(Relaxed) != 0
+    }
+
     fn wake(&self) {
         sys::unnoticed(|| self.station.ring_doorbell());
     }

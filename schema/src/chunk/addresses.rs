@@ -23,12 +23,11 @@ pub(super) fn encode(batch: &Batch, out: &mut Vec<u8>) {
     out.push(shift as u8);
     let classes = classes(batch);
     let mut last = [0u64; CLASSES];
-    for (&code, &address) in batch.codes.iter().zip(&batch.addresses) {
-        let last = &mut last[usize::from(classes[usize::from(code)]) % CLASSES];
-        let units = address >> shift;
-        varint::put_unpredictable(out, varint::zigzag(units.wrapping_sub(*last)));
-        *last = units;
-    }
+    let distances = batch.codes.iter().zip(&batch.addresses).map(|(&code, &address)| {
+        let (class, units) = (usize::from(classes[usize::from(code)]) % CLASSES, address >> shift);
+        varint::zigzag(units.wrapping_sub(std::mem::replace(&mut last[class], units)))
+    });
+    varint::put_all(out, distances);
 }
 
 pub(super) fn decode(mut bytes: &[u8], batch: &mut Batch) -> Result<(), Error> {

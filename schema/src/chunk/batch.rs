@@ -86,7 +86,7 @@ impl Batch {
         self.codes.is_empty()
     }
 
-    /// The distinct shapes. Decide on these once, instead of on every event.
+    /// The shapes, few of them twice. Decide on these once, instead of on every event.
     pub fn shapes(&self) -> &[Shape] {
         &self.shapes
     }

@@ -1,5 +1,7 @@
 //! Gathers events into a [`Batch`], keeping each pool's totals from one batch to the next.
 
+use std::mem::take;
+
 use foldhash::HashMap;
 
 use super::batch::Correction;
@@ -111,7 +113,7 @@ impl BatchBuilder {
     }
 
     /// The code of `shape` in this batch. An event of that shape must follow.
-    pub(crate) fn code_of(&mut self, shape: Shape) -> u16 {
+    fn code_of(&mut self, shape: Shape) -> u16 {
         if !self.has(shape.pool) {
             self.batch.opening.push((shape.pool, self.totals(shape.pool)));
         }
@@ -122,22 +124,31 @@ impl BatchBuilder {
         })
     }
 
-    /// The sealer's fast path: adds an event that moves only the allocated total, and whose run
-    /// columns all equal those of the event before.
-    #[inline]
-    pub(crate) fn push_alike(
+    /// The sealer's fast path: adds events of `pool` that move only its allocated total, and whose
+    /// run columns all equal those of the event before. `next` is given the shapes, which it may
+    /// add to, and that total, which it must move. It returns a code and an address.
+    #[inline(always)]
+    pub(crate) fn extend_alike(
         &mut self,
-        code: u16,
-        address: u64,
         pool: PoolId,
-        allocated_bytes: u64,
+        mut next: impl FnMut(&mut Vec<Shape>, &mut u64) -> Option<(u16, u64)>,
     ) {
-        self.batch.codes.push(code);
-        self.batch.addresses.push(address);
+        // Locals, so that their lengths can stay in registers.
+        let (mut codes, mut addresses) =
+            (take(&mut self.batch.codes), take(&mut self.batch.addresses));
+        let mut allocated_bytes = self.totals[pool.index()].allocated_bytes;
+        while codes.len() < MAX_EVENTS
+            && let Some((code, address)) = next(&mut self.batch.shapes, &mut allocated_bytes)
+        {
+            codes.push(code);
+            addresses.push(address);
+        }
+        (self.batch.codes, self.batch.addresses) = (codes, addresses);
         self.totals[pool.index()].allocated_bytes = allocated_bytes;
     }
 
-    /// Sets the thread and stack of the event that [`Self::push_alike`] adds next.
+    /// Sets the thread and stack of the events that [`Self::extend_alike`] adds next. At least one
+    /// must follow.
     #[inline]
     pub(crate) fn set_origin(&mut self, thread: u32, stack: Option<crate::StackId>) {
         let index = self.len();

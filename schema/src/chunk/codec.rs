@@ -199,7 +199,7 @@ fn encode_shapes(shapes: &[Shape], out: &mut Vec<u8>) {
     out.extend(shapes.iter().map(|shape| shape.pool.0));
     out.extend(shapes.iter().map(|shape| shape.kind as u8));
     out.extend(shapes.iter().map(|shape| shape.flags.0));
-    shapes.iter().for_each(|shape| varint::put_unpredictable(out, shape.block_bytes));
+    varint::put_all(out, shapes.iter().map(|shape| shape.block_bytes));
     shapes
         .iter()
         .for_each(|s| varint::put(out, varint::zigzag(s.block_bytes.wrapping_sub(s.size_bytes))));

@@ -11,20 +11,41 @@ pub fn put(out: &mut Vec<u8>, mut value: u64) {
     out.push(value as u8);
 }
 
-/// Like [`put`], without a branch on the length, for values whose lengths are unpredictable.
+/// Appends each value as [`put`] would, without a branch on the usual lengths, which are
+/// unpredictable.
 #[inline]
-pub fn put_unpredictable(out: &mut Vec<u8>, value: u64) {
-    if value >= 1 << 56 {
-        return put(out, value);
+pub fn put_all(out: &mut Vec<u8>, values: impl ExactSizeIterator<Item = u64>) {
+    let mut end = out.len();
+    out.resize(end + values.len() * 4, 0);
+    for value in values {
+        if value < 1 << 28
+            && let Some(room) = out.get_mut(end..end + 4)
+        {
+            let value = value as u32;
+            let halves = (value & 0x3fff) | (value & 0x0fff_c000) << 2;
+            let spread = (halves & 0x007f_007f) | (halves & 0x3f80_3f80) << 1;
+            let more = (spread | 1).ilog2() / 8;
+            room.copy_from_slice(
+                &(spread | [0, 0x80, 0x8080, 0x80_8080][more as usize]).to_le_bytes(),
+            );
+            end += more as usize + 1;
+        } else {
+            end = put_long(out, end, value);
+        }
     }
-    let mut spread = (value & 0x0fff_ffff) | (value & 0x00ff_ffff_f000_0000) << 4;
-    spread = (spread & 0x0000_3fff_0000_3fff) | (spread & 0x0fff_c000_0fff_c000) << 2;
-    spread = (spread & 0x007f_007f_007f_007f) | (spread & 0x3f80_3f80_3f80_3f80) << 1;
-    let last = (spread | 1).ilog2() / 8;
-    let continued = 0x8080_8080_8080_8080 & ((1u64 << (8 * last)) - 1);
-    let end = out.len() + last as usize + 1;
-    out.extend_from_slice(&(spread | continued).to_le_bytes());
     out.truncate(end);
+}
+
+/// Writes `value` at `at`, making room for all that it takes. Returns where it ends.
+#[cold]
+fn put_long(out: &mut Vec<u8>, at: usize, mut value: u64) -> usize {
+    let bytes = (value | 1).ilog2() as usize / 7 + 1;
+    out.resize(out.len() + bytes, 0);
+    for byte in &mut out[at..at + bytes] {
+        *byte = value as u8 & 0x7f | u8::from(value >= 0x80) << 7;
+        value >>= 7;
+    }
+    at + bytes
 }
 
 #[inline]
@@ -62,7 +83,8 @@ mod tests {
         {
             let (mut plain, mut fast) = (Vec::new(), Vec::new());
             put(&mut plain, value);
-            put_unpredictable(&mut fast, value);
+            put(&mut plain, 300);
+            put_all(&mut fast, [value, 300].into_iter());
             assert_eq!(plain, fast);
             assert_eq!(take(&mut &plain[..]), Ok(value));
             assert_eq!(unzigzag(zigzag(value)), value);

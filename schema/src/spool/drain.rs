@@ -3,6 +3,7 @@
 use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
+use super::codes::Codes;
 use super::{Control, DropCause, RawEvent, Slot, word};
 use crate::chunk::BatchBuilder;
 use crate::note::{Basis, Gap};
@@ -66,10 +67,6 @@ struct PoolState {
     counted: Option<HashSet<u64>>,
 }
 
-/// Remembers the codes of recent compact shapes, in front of the builder's hash table.
-const CODE_CACHE_BITS: u32 = 13;
-const NO_SHAPE: u64 = u64::MAX;
-
 pub struct Drain {
     builder: BatchBuilder,
     notes: Vec<Note>,
@@ -79,8 +76,7 @@ pub struct Drain {
     pools: HashMap<PoolId, PoolState>,
     /// The compact pools, as bits, whose next event may take the fast path.
     plain_pools: u8,
-    /// Entries are a shape key with its code in the top 16 bits.
-    code_cache: Vec<u64>,
+    codes: Codes,
     payload: Vec<u8>,
 }
 
@@ -97,7 +93,7 @@ impl Drain {
             losses: progress.losses,
             pools: HashMap::default(),
             plain_pools: 0,
-            code_cache: Vec::new(),
+            codes: Codes::default(),
             payload: Vec::new(),
         };
         drain.builder.skip_to(progress.next_seq);
@@ -145,7 +141,7 @@ impl Drain {
     pub fn clear(&mut self) {
         self.builder.clear();
         self.notes.clear();
-        self.code_cache.clear();
+        self.codes.clear();
         self.plain_pools = 0;
     }
 
@@ -162,9 +158,6 @@ impl Drain {
         let end = source
             .word(word::HEAD)
             .min(source.word(word::SEALED).max(self.position).saturating_add(slots));
-        if self.position < end && self.code_cache.is_empty() {
-            self.code_cache.resize(1 << CODE_CACHE_BITS, NO_SHAPE);
-        }
         while self.position < end {
             let Some(slot) = source.slot(self.position) else {
                 if !abandoned {
@@ -174,8 +167,7 @@ impl Drain {
                 continue;
             };
             if slot.is_compact() && !self.builder.is_full() {
-                self.compact(slot, None);
-                self.position += 1;
+                self.compact(slot, None, source, end);
                 continue;
             }
             let control = slot.as_control();
@@ -250,8 +242,7 @@ impl Drain {
             }
             Control::Stack(stack) => {
                 if let Some(slot) = source.slot(self.position).filter(Slot::is_compact) {
-                    self.compact(slot, Some(stack));
-                    self.position += 1;
+                    self.compact(slot, Some(stack), source, self.position + 1);
                 }
             }
             Control::Event { bytes } => match self.payload(bytes, source, end) {
@@ -314,26 +305,34 @@ impl Drain {
         self.plain_pools = 0;
     }
 
+    /// Takes `first`, which is at the position, and the slots up to `end` that are as plain and of
+    /// the same pool and thread.
     #[inline(always)]
-    fn compact(&mut self, slot: Slot, stack: Option<StackId>) {
-        let shape = slot.shape();
-        // Kinds come in no order that a branch predictor could learn, so negate by arithmetic.
-        let sign = -(shape.kind as i64);
-        let change = (shape.block_bytes as i64 ^ sign) - sign;
-        let allocated_bytes =
-            self.builder.totals(shape.pool).allocated_bytes.checked_add_signed(change);
-        let (Some(allocated_bytes), 1) = (allocated_bytes, self.plain_pools >> shape.pool.0 & 1)
-        else {
-            return self.compact_slowly(slot, stack);
-        };
-        let key = slot.shape_key();
-        let cached = &mut self.code_cache
-            [(key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - CODE_CACHE_BITS)) as usize];
-        if *cached << 16 != key << 16 {
-            *cached = key | u64::from(self.builder.code_of(shape)) << 48;
+    fn compact(&mut self, first: Slot, stack: Option<StackId>, source: &impl Source, end: u64) {
+        let pool = first.shape().pool;
+        let is_counted =
+            self.builder.totals(pool).allocated_bytes.checked_add_signed(first.change()).is_some();
+        if !is_counted || self.plain_pools >> pool.0 & 1 == 0 {
+            self.position += 1;
+            return self.compact_slowly(first, stack);
         }
-        self.builder.set_origin(slot.thread(), stack);
-        self.builder.push_alike((*cached >> 48) as u16, slot.data, shape.pool, allocated_bytes);
+        self.builder.set_origin(first.thread(), stack);
+        let (codes, mut position) = (&mut self.codes, self.position);
+        self.builder.extend_alike(pool, |shapes, allocated_bytes| {
+            let slot =
+                source.slot(position).filter(|slot| position < end && slot.is_like(&first))?;
+            *allocated_bytes = allocated_bytes.checked_add_signed(slot.change())?;
+            position += 1;
+            let code = codes.find(slot.shape_key()).unwrap_or_else(|place| {
+                let code = shapes.len() as u16;
+                shapes.push(slot.shape());
+                codes.insert(place, slot.shape_key(), code);
+                code
+            });
+            Some((code, slot.data))
+        });
+        // A spool that changes under us must not stop the reading for good.
+        self.position = position.max(self.position + 1);
     }
 
     #[cold]

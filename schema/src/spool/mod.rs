@@ -10,6 +10,8 @@ mod slot;
 pub use slot::{Control, RawEvent, Slot, encode_note};
 
 #[cfg(feature = "chunks")]
+mod codes;
+#[cfg(feature = "chunks")]
 mod drain;
 #[cfg(feature = "chunks")]
 pub use drain::{Drain, Losses, Progress, Source, Stop};

@@ -153,6 +153,20 @@ impl Slot {
         }
     }
 
+    /// What a compact slot does to the allocated total. Kinds come in no order that a branch
+    /// predictor could learn, so a free is negated by arithmetic.
+    #[inline]
+    pub fn change(&self) -> i64 {
+        let sign = -((self.tag >> 2 & 1) as i64);
+        (self.shape().block_bytes as i64 ^ sign) - sign
+    }
+
+    /// True if this is a compact slot of the same pool and thread as the compact slot `other`.
+    #[inline]
+    pub fn is_like(&self, other: &Slot) -> bool {
+        (self.tag ^ other.tag) & (u64::MAX << 42 | 1 << 5 | 8) == 0
+    }
+
     /// A compact slot's thread.
     #[inline]
     pub fn thread(&self) -> u32 {

@@ -1,6 +1,6 @@
 //! A training-like loop over a caching pool: `training [STEPS] [CAPACITY_MIB]`.
 //!
-//! Batches differ in length, as sentences do, so the pool fragments. With a capacity of 900 MiB it
+//! Batches differ in length, as sentences do, so the pool fragments. With a capacity of 700 MiB it
 //! runs out of memory. Record it with `poolscope record`, or by setting `POOLSCOPE_DIR`.
 
 mod cache;

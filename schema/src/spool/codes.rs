@@ -1,0 +1,53 @@
+//! The codes that a batch has given to compact shapes. The sealer looks here for every event, so an
+//! entry is one word, and the table is no larger than the program's variety of sizes needs.
+
+const FIRST_BITS: u32 = 9;
+/// No shape key has its low bits set.
+const EMPTY: u64 = u64::MAX;
+
+/// Open addressing. An entry is a shape key with its code in the top 16 bits.
+pub struct Codes {
+    entries: Vec<u64>,
+    used: usize,
+}
+
+impl Default for Codes {
+    fn default() -> Codes {
+        Codes { entries: vec![EMPTY; 1 << FIRST_BITS], used: 0 }
+    }
+}
+
+impl Codes {
+    pub fn clear(&mut self) {
+        self.entries.fill(EMPTY);
+        self.used = 0;
+    }
+
+    /// The code of `key`, or else where it belongs.
+    #[inline(always)]
+    pub fn find(&self, key: u64) -> Result<u16, usize> {
+        let mut index = (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize;
+        loop {
+            index &= self.entries.len() - 1;
+            match self.entries[index] {
+                entry if entry << 16 == key << 16 => return Ok((entry >> 48) as u16),
+                EMPTY => return Err(index),
+                _ => index += 1,
+            }
+        }
+    }
+
+    /// Fills the place that [`Codes::find`] gave.
+    pub fn insert(&mut self, index: usize, key: u64, code: u16) {
+        self.entries[index] = key | u64::from(code) << 48;
+        self.used += 1;
+        if self.used * 3 > self.entries.len() {
+            let larger = vec![EMPTY; self.entries.len() * 2];
+            for entry in std::mem::replace(&mut self.entries, larger) {
+                if let (false, Err(index)) = (entry == EMPTY, self.find(entry << 16 >> 16)) {
+                    self.entries[index] = entry;
+                }
+            }
+        }
+    }
+}

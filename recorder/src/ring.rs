@@ -28,15 +28,15 @@ pub trait Word {
 macro_rules! implement_word {
     ($atomic:ty) => {
         impl Word for $atomic {
-            #[inline]
+            #[inline(always)]
             fn load(&self, order: Ordering) -> u64 {
                 self.load(order)
             }
-            #[inline]
+            #[inline(always)]
             fn store(&self, value: u64, order: Ordering) {
                 self.store(value, order);
             }
-            #[inline]
+            #[inline(always)]
             fn add(&self, value: u64) -> u64 {
                 self.fetch_add(value, Relaxed)
             }
@@ -85,18 +85,18 @@ impl<'a, W: Word> Ring<'a, W> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn word(&self, index: usize) -> &'a W {
         &self.header[index]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn capacity(&self) -> u64 {
         self.slots.len() as u64
     }
 
     /// How many slots are in use if positions below `end` are.
-    #[inline]
+    #[inline(always)]
     fn used(&self, end: u64) -> u64 {
         // Acquire pairs with `seal`: the sealer has finished reading what is overwritten next.
         end.saturating_sub(self.header[word::SEALED].load(Acquire))
@@ -160,7 +160,7 @@ impl<'a, W: Word> Ring<'a, W> {
         self.write(claim.position, first);
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&self, position: u64, slot: Slot) {
         let [data, tag] = &self.slots[position as usize & (self.slots.len() - 1)];
         data.store(slot.data, Relaxed);
@@ -177,7 +177,7 @@ impl<'a, W: Word> Ring<'a, W> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn has_room(&self, end: u64) -> bool {
         self.used(end) <= self.capacity() - self.capacity() / 4
     }
@@ -193,7 +193,7 @@ impl<'a, W: Word> Ring<'a, W> {
     }
 
     /// The slot at `position`, if it has been written in that position's lap.
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, position: u64) -> Option<Slot> {
         let [data, tag] = &self.slots[position as usize & (self.slots.len() - 1)];
         let tag = tag.load(Acquire);
@@ -214,12 +214,12 @@ impl<'a, W: Word> Ring<'a, W> {
 
 #[cfg(feature = "sealer")]
 impl poolscope_schema::spool::Source for Ring<'_> {
-    #[inline]
+    #[inline(always)]
     fn word(&self, index: usize) -> u64 {
         self.header[index].load(Acquire)
     }
 
-    #[inline]
+    #[inline(always)]
     fn slot(&self, position: u64) -> Option<Slot> {
         self.read(position)
     }

@@ -1,6 +1,9 @@
 //! The codes that a batch has given to compact shapes. The sealer looks here for every event, so an
 //! entry is one word, and the table is no larger than the program's variety of sizes needs.
 
+use super::Slot;
+use crate::Shape;
+
 const FIRST_BITS: u32 = 9;
 /// No shape key has its low bits set.
 const EMPTY: u64 = u64::MAX;
@@ -37,9 +40,12 @@ impl Codes {
         }
     }
 
-    /// Fills the place that [`Codes::find`] gave.
-    pub fn insert(&mut self, index: usize, key: u64, code: u16) {
-        self.entries[index] = key | u64::from(code) << 48;
+    /// Adds a slot's shape to `shapes`, and its code in the place that [`Codes::find`] gave.
+    #[inline(never)]
+    pub fn insert(&mut self, index: usize, slot: Slot, shapes: &mut Vec<Shape>) -> u16 {
+        let code = shapes.len() as u16;
+        shapes.push(slot.shape());
+        self.entries[index] = slot.shape_key() | u64::from(code) << 48;
         self.used += 1;
         if self.used * 3 > self.entries.len() {
             let larger = vec![EMPTY; self.entries.len() * 2];
@@ -49,5 +55,6 @@ impl Codes {
                 }
             }
         }
+        code
     }
 }

@@ -318,19 +318,20 @@ impl Drain {
         }
         self.builder.set_origin(first.thread(), stack);
         let (codes, mut position) = (&mut self.codes, self.position);
-        self.builder.extend_alike(pool, |shapes, allocated_bytes| {
-            let slot =
-                source.slot(position).filter(|slot| position < end && slot.is_like(&first))?;
-            *allocated_bytes = allocated_bytes.checked_add_signed(slot.change())?;
-            position += 1;
-            let code = codes.find(slot.shape_key()).unwrap_or_else(|place| {
-                let code = shapes.len() as u16;
-                shapes.push(slot.shape());
-                codes.insert(place, slot.shape_key(), code);
-                code
-            });
-            Some((code, slot.data))
-        });
+        self.builder.extend_alike(
+            pool,
+            #[inline(always)]
+            |shapes, allocated_bytes| {
+                let slot =
+                    source.slot(position).filter(|slot| position < end && slot.is_like(&first))?;
+                *allocated_bytes = allocated_bytes.checked_add_signed(slot.change())?;
+                position += 1;
+                let code = codes
+                    .find(slot.shape_key())
+                    .unwrap_or_else(|place| codes.insert(place, slot, shapes));
+                Some((code, slot.data))
+            },
+        );
         // A spool that changes under us must not stop the reading for good.
         self.position = position.max(self.position + 1);
     }

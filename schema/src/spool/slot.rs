@@ -76,7 +76,7 @@ pub fn encode_note(note: &Note) -> Vec<u8> {
 impl Slot {
     /// A heap event in one slot: an allocation or a free in pool 0 or 1, of a block under 16 MiB
     /// that exceeds its request by less than 4 KiB. `None` for any other event.
-    #[inline]
+    #[inline(always)]
     pub fn compact(shape: &Shape, address: u64, thread: u32) -> Option<Slot> {
         let slack = shape.block_bytes.wrapping_sub(shape.size_bytes);
         let (kind, realloc, pool) =
@@ -124,24 +124,24 @@ impl Slot {
 
     /// The lap bits of a slot written at `position` in a ring of `slots`. They tell a slot of this
     /// lap from one of the lap before, so slots are never cleared.
-    #[inline]
+    #[inline(always)]
     pub fn lap(position: u64, slots: u64) -> u64 {
         position >> slots.trailing_zeros() & 3
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_compact(&self) -> bool {
         self.tag & 8 == 0
     }
 
     /// Equal for compact slots of equal shape.
-    #[inline]
+    #[inline(always)]
     pub fn shape_key(&self) -> u64 {
         self.tag & SHAPE_BITS
     }
 
     /// A compact slot's shape.
-    #[inline]
+    #[inline(always)]
     pub fn shape(&self) -> Shape {
         let block_bytes = self.tag >> 18 & 0xff_ffff;
         Shape {
@@ -155,20 +155,20 @@ impl Slot {
 
     /// What a compact slot does to the allocated total. Kinds come in no order that a branch
     /// predictor could learn, so a free is negated by arithmetic.
-    #[inline]
+    #[inline(always)]
     pub fn change(&self) -> i64 {
         let sign = -((self.tag >> 2 & 1) as i64);
         (self.shape().block_bytes as i64 ^ sign) - sign
     }
 
     /// True if this is a compact slot of the same pool and thread as the compact slot `other`.
-    #[inline]
+    #[inline(always)]
     pub fn is_like(&self, other: &Slot) -> bool {
         (self.tag ^ other.tag) & (u64::MAX << 42 | 1 << 5 | 8) == 0
     }
 
     /// A compact slot's thread.
-    #[inline]
+    #[inline(always)]
     pub fn thread(&self) -> u32 {
         (self.tag >> 42) as u32
     }

@@ -10,6 +10,7 @@ mod plot;
 #[cfg(target_os = "linux")]
 mod record;
 mod replay;
+mod report;
 mod summary;
 mod table;
 mod top;
@@ -59,6 +60,8 @@ enum Command {
     Diff(diff::Args),
     /// Fail if a run breaks a limit: a gate for CI
     Check(check::Args),
+    /// Write all of it as one offline HTML page, or serve that page
+    Report(report::Args),
     /// Write Parquet, Perfetto, pprof or folded stacks
     Export(export::Args),
     /// Save any input as a trace, filtered or scrubbed
@@ -87,6 +90,7 @@ pub fn main() -> ExitCode {
         Command::Trend(args) => trend::run(&args, &context),
         Command::Diff(args) => diff::run(&args, &context),
         Command::Check(args) => check::run(&args, &context),
+        Command::Report(args) => report::run(&args, &context),
         Command::Export(args) => export::run(&args, &context),
         Command::Convert(args) => convert::run(&args, &context),
     };

@@ -7,6 +7,7 @@ pub mod check;
 pub mod diff;
 pub mod export;
 pub mod replay;
+pub mod report;
 pub mod summary;
 pub mod table;
 pub mod text;

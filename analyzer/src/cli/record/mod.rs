@@ -32,7 +32,7 @@ Examples:
 pub struct Args {
     #[command(flatten)]
     settings: Settings,
-    /// When the command ends, write a chart, a table and a summary beside the trace
+    /// When the command ends, write a chart, a table, a summary and an HTML page beside the trace
     #[arg(long)]
     report: bool,
     /// The command and its arguments
@@ -155,8 +155,12 @@ fn reason(cause: &io::Error) -> String {
 }
 
 fn report(traces: &[PathBuf], context: &Context) -> Result<()> {
-    for file in context.write_report(traces)? {
+    let files = context.write_report(traces)?;
+    for file in &files {
         context.remark(format!("wrote {}", file.display()));
     }
+    let page = files[0].with_extension("html");
+    super::report::write(traces, &page, context)?;
+    context.remark(format!("wrote {}", page.display()));
     Ok(())
 }

@@ -1,0 +1,68 @@
+// The flame graph: each call is a button as wide as the memory that it and its callees hold.
+
+import { button, el, hideTip, note, showTip } from "./dom.js";
+import { exactSize, percent, size } from "./format.js";
+
+const CALL_HEIGHT = 22;
+const LEAST_CALL_SHARE = 0.002;
+
+/** @param {[number, string, number][]} list */
+function placeCalls(list) {
+  const next = [0];
+  return list.map(([depth, name, bytes]) => {
+    const start = next[depth];
+    [next[depth], next[depth + 1]] = [start + bytes, start];
+    return { depth, name, bytes, start };
+  });
+}
+
+/** @param {string} name */
+const hueOf = (name) => 10 + [...name].reduce((hash, c) => (hash * 31 + c.charCodeAt(0)) % 45, 0);
+
+/** @param {[number, string, number][]} list @param {boolean} estimated */
+export function flameGraph(list, estimated) {
+  const calls = placeCalls(list);
+  const graph = el("div", { class: "flame" });
+  /** @param {typeof calls[0]} focus */
+  const zoomTo = (focus) => {
+    const shown = calls.flatMap((call) => {
+      const from = Math.max(0, (call.start - focus.start) / focus.bytes);
+      const to = Math.min(1, (call.start + call.bytes - focus.start) / focus.bytes);
+      return to - from >= LEAST_CALL_SHARE ? [{ call, from, to }] : [];
+    });
+    const elements = shown.map(({ call, from, to }) => {
+      const amount = estimated ? `about ${size(call.bytes)}` : exactSize(call.bytes);
+      const lines = [call.name, `${amount}, ${percent(call.bytes / calls[0].bytes)}`];
+      const style =
+        `left: ${from * 100}%; width: ${(to - from) * 100}%; top: ${call.depth * CALL_HEIGHT}px; ` +
+        `background: hsl(${hueOf(call.name)} 75% var(--tint))`;
+      const label = to - from > 0.02 ? `${call.name} · ${size(call.bytes)}` : "";
+      const element = button(label, () => zoomTo(call)?.focus(), {
+        style,
+        "aria-label": lines.join(": "),
+      });
+      element.addEventListener("pointermove", (event) =>
+        showTip(lines, event.clientX, event.clientY),
+      );
+      element.addEventListener("focus", () => {
+        const { left, bottom } = element.getBoundingClientRect();
+        showTip(lines, left, bottom);
+      });
+      element.addEventListener("pointerleave", hideTip);
+      element.addEventListener("blur", hideTip);
+      return element;
+    });
+    const depth = shown.reduce((most, { call }) => Math.max(most, call.depth), 0);
+    graph.style.height = `${(depth + 1) * CALL_HEIGHT}px`;
+    graph.replaceChildren(...elements);
+    return elements[shown.findIndex(({ call }) => call === focus)];
+  };
+  zoomTo(calls[0]);
+  return el(
+    "div",
+    { id: "flame" },
+    el("h3", {}, "Flame graph"),
+    note("Callers are above what they call, and width is live memory. Click a call to widen it."),
+    el("div", { class: "scroll" }, graph),
+  );
+}

@@ -1,0 +1,54 @@
+// Numbers and names as the commands print them.
+
+const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+
+/** @param {number} value */
+const threeDigits = (value) => value.toFixed(value < 9.995 ? 2 : value < 99.95 ? 1 : 0);
+
+/** @param {number} value */
+export const count = (value) => Math.round(value).toLocaleString("en-US");
+
+/** @param {number} value @param {string} noun */
+export const counted = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
+
+/** @param {number} share */
+export const percent = (share) => `${(share * 100).toFixed(1)}%`;
+
+/** @param {number} value */
+export const hex = (value) => `0x${value.toString(16)}`;
+
+/** @param {string} text */
+export const capitalized = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+
+/** @param {string} text */
+export const sentence = (text) => capitalized(text.replace(/\.?$/, "."));
+
+/** @param {number} bytes */
+export function size(bytes) {
+  let [value, power] = [bytes, 0];
+  for (; value >= 1023.5 && power < UNITS.length - 1; power++) value /= 1024;
+  return `${power ? threeDigits(value) : Math.round(value)} ${UNITS[power]}`;
+}
+
+/** For ticks and edges: no trailing zeros. @param {number} bytes */
+export const roundSize = (bytes) =>
+  size(bytes).replace(/^[\d.]+/, (digits) => String(Number(digits)));
+
+/** @param {number} bytes */
+export const exactSize = (bytes) =>
+  bytes < 1024 ? size(bytes) : `${size(bytes)} (${count(bytes)} B)`;
+
+/** With enough decimals to tell apart times that differ by `stepUs`.
+ * @param {number} timeUs @param {number} stepUs */
+export function time(timeUs, stepUs = 1) {
+  const [unit, name] = Math.max(timeUs, stepUs) >= 1e6 ? [1e6, "s"] : [1e3, "ms"];
+  const maximumFractionDigits = Math.max(0, Math.ceil(Math.log10(unit / stepUs)));
+  return `${(timeUs / unit).toLocaleString("en-US", { maximumFractionDigits })} ${name}`;
+}
+
+/** @param {Frame} frame */
+export function frameText(frame) {
+  const name = frame.function ?? `${frame.module ?? "?"}+${hex(frame.offset ?? 0)}`;
+  const place = frame.file ? [frame.file, frame.line].filter(Boolean).join(":") : frame.module;
+  return place && frame.function ? `${name} (${place})` : name;
+}

@@ -15,6 +15,8 @@ from pathlib import Path
 REPOSITORY = Path(__file__).resolve().parents[2]
 RELEASE = Path(os.environ.get("CARGO_TARGET_DIR", REPOSITORY / "target")) / "release"
 POOLSCOPE = RELEASE / "poolscope"
+WORK = RELEASE.parent / "bench"
+"""Scratch files, and inputs that are kept from one run to the next."""
 MIB = 1 << 20
 PR_SET_CHILD_SUBREAPER = 36
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness import POOLSCOPE, RELEASE, REPOSITORY, Cost, run
-
-WORK = RELEASE.parent / "bench"
+import peers
+from harness import POOLSCOPE, REPOSITORY, Cost, run
+from harness import WORK as WORK
 
 PYTHON_SCRIPT = """
 import json
@@ -40,6 +40,8 @@ class Workload:
     name: str
     command: Sequence[str | Path]
     env: Mapping[str, str] = field(default_factory=dict)
+    script: str | None = None
+    """The same work from inside Python, the only program that memray records."""
 
     def plain(self) -> Cost:
         return run(self.command, self.env)
@@ -55,24 +57,45 @@ class Workload:
         directory.mkdir(parents=True)
         return run(["heaptrack", "-o", directory / "heaptrack", *self.command], self.env)
 
+    def without_memray(self) -> Cost:
+        """What `under_memray` costs less the tracking: the figure to subtract from it."""
+        return self._in_python("contextlib.nullcontext()")
+
+    def under_memray(self, directory: Path, native: bool = True) -> Cost:
+        """Records into `directory`, replacing what it holds. Not `native` is Python stacks only."""
+        shutil.rmtree(directory, ignore_errors=True)
+        directory.mkdir(parents=True)
+        path = str(directory / "memray.bin")
+        return self._in_python(f"memray.Tracker({path!r}, native_traces={native})")
+
+    def _in_python(self, context: str) -> Cost:
+        if self.script is None:
+            raise ValueError(f"{self.name} cannot run inside Python")
+        imports = "import contextlib, ctypes, json, memray, sqlite3"
+        program = f"{imports}\nwith {context}: exec({self.script!r})"
+        return run([peers.python(), "-c", program], self.env)
+
 
 def churn(events: int, threads: int = 1) -> Workload:
-    program = WORK / "churn"
+    program, library = WORK / "churn", WORK / "churn.so"
     WORK.mkdir(exist_ok=True)
     source = REPOSITORY / "samples/c/churn.c"
-    subprocess.run(["cc", "-O2", "-g", "-pthread", source, "-o", program], check=True)
+    for output, options in [(program, []), (library, ["-shared", "-fPIC"])]:
+        subprocess.run(["cc", "-O2", "-g", "-pthread", *options, source, "-o", output], check=True)
     name = "churn" if threads == 1 else f"churn on {threads} threads"
-    return Workload(name, [program, str(events), str(threads)])
+    arguments = f"(ctypes.c_char_p * 3)(b'churn', b'{events}', b'{threads}')"
+    script = f"assert ctypes.CDLL({str(library)!r}).main(3, {arguments}) == 0"
+    return Workload(name, [program, str(events), str(threads)], script=script)
 
 
 def python() -> Workload:
-    # A version manager's shim would add a hundred shells to the recording.
-    interpreter = shutil.which("python3", path="/usr/bin") or "python3"
-    return Workload("python", [interpreter, "-c", PYTHON_SCRIPT], {"PYTHONMALLOC": "malloc"})
+    command = [peers.SYSTEM_PYTHON, "-c", PYTHON_SCRIPT]
+    return Workload("python", command, {"PYTHONMALLOC": "malloc"}, PYTHON_SCRIPT)
 
 
 def sqlite() -> Workload:
-    return Workload("sqlite", ["sqlite3", ":memory:", SQLITE_SCRIPT])
+    script = f"sqlite3.connect(':memory:').executescript({SQLITE_SCRIPT!r})"
+    return Workload("sqlite", ["sqlite3", ":memory:", SQLITE_SCRIPT], script=script)
 
 
 def only_file(directory: Path) -> Path:

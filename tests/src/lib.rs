@@ -1,7 +1,11 @@
 //! What the end-to-end tests share. They run the binaries that `tests/run` has built.
 
+pub mod imported;
+pub mod job;
 #[cfg(target_os = "linux")]
 pub mod recording;
+pub mod story;
+pub mod viewed;
 
 use std::ffi::OsStr;
 use std::io::Write;

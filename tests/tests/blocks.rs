@@ -1,14 +1,12 @@
 //! `poolscope blocks`.
 
-mod story;
-
 use std::fs;
 
 use poolscope_schema::note::Pool;
 use poolscope_schema::{Flags, Kind, Totals};
+use poolscope_tests::story::{MIB, Story};
 use poolscope_tests::{poolscope, public_data};
 use serde_json::{Value, json};
-use story::{MIB, Story};
 use tempfile::{TempDir, tempdir};
 
 const BASE: u64 = 1 << 40;

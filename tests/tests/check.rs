@@ -1,10 +1,8 @@
 //! `poolscope check`.
 
-mod job;
-
 use std::fs;
 
-use job::{Job, MIB};
+use poolscope_tests::job::{Job, MIB};
 use poolscope_tests::{Outcome, poolscope};
 use tempfile::{TempDir, tempdir};
 

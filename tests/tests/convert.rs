@@ -1,8 +1,5 @@
 //! `poolscope convert`: whole copies, filtered ones that own up to it, and scrubbed ones.
 
-mod imported;
-
-use imported::{Contents, convert, import, refused};
 use poolscope_schema::chunk::{BatchBuilder, Curve};
 use poolscope_schema::note::{
     Block, Checkpoint, CheckpointReason, Frame, FrameRef, Gap, Module, Pool, Process, Stack,
@@ -10,6 +7,7 @@ use poolscope_schema::note::{
 use poolscope_schema::{
     Body, Event, Kind, Note, PoolId, Shape, StackId, Summary, Totals, TraceWriter,
 };
+use poolscope_tests::imported::{Contents, convert, import, refused};
 use poolscope_tests::poolscope;
 
 /// Pool 0 allocates 100 bytes at each even id and frees nothing. Pool 1 has the odd ids.

@@ -1,8 +1,6 @@
 //! `poolscope diff`.
 
-mod job;
-
-use job::{Job, MIB};
+use poolscope_tests::job::{Job, MIB};
 use poolscope_tests::{Outcome, poolscope, public_data};
 use serde_json::json;
 use tempfile::tempdir;

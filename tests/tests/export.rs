@@ -1,13 +1,11 @@
 //! `poolscope export`. Each format is read back by its real consumer, which
 //! `tests/setup/consumers` installs.
 
-mod job;
-
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use job::{Job, MIB};
+use poolscope_tests::job::{Job, MIB};
 use poolscope_tests::{Outcome, binary, poolscope, public_data, repository, skipped};
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};

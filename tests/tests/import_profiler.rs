@@ -1,10 +1,8 @@
 //! Chrome traces of the PyTorch and Paddle profilers.
 
-mod imported;
-
-use imported::{convert, import, refused};
 use poolscope_schema::note::Basis;
 use poolscope_schema::{Flags, Kind};
+use poolscope_tests::imported::{convert, import, refused};
 use serde_json::{Value, json};
 
 fn range(cat: &str, name: &str, tid: u32, ts: f64, dur: f64) -> Value {

@@ -1,15 +1,13 @@
 //! PyTorch memory snapshots: true block sizes, rebuilt openings, and a pickle reader that runs nothing.
 
-mod imported;
-
 use std::collections::{BTreeMap, HashMap};
 use std::io::Read;
 use std::process::Command;
 
-use imported::{MIB, convert, gzip, import, pickle, refused};
 use poolscope_schema::live::LiveSet;
 use poolscope_schema::note::{CheckpointReason, Segment};
 use poolscope_schema::{Flags, Kind};
+use poolscope_tests::imported::{MIB, convert, gzip, import, pickle, refused};
 use poolscope_tests::{poolscope, public_data, skipped};
 use serde_json::{Value, json};
 

@@ -1,10 +1,8 @@
 //! Event tables and series of sizes, as people really save them.
 
-mod imported;
-
-use imported::{MIB, import, piped, refused};
 use poolscope_schema::Body;
 use poolscope_schema::note::Basis;
+use poolscope_tests::imported::{MIB, import, piped, refused};
 
 const PADDLE: &str = "Allocator_Instance\tIs_Allocate\tSeq_ID\tReq_Size\tCur_Alloc\tCur_Rsrv
 94247477149696\tFree\t0\t512\t1024\t2097152

@@ -1,13 +1,11 @@
 //! `poolscope plot` and `record --report`. The analyzer's own tests check a chart's numbers.
 
-mod viewed;
-
 use std::path::Path;
 
 use poolscope_schema::note::Sample;
 use poolscope_schema::{Body, Kind};
+use poolscope_tests::viewed::*;
 use poolscope_tests::{compile, poolscope};
-use viewed::*;
 
 #[track_caller]
 fn assert_is_full_size_png(path: &Path) {

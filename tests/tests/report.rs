@@ -4,8 +4,6 @@
 
 #![cfg(target_os = "linux")]
 
-mod story;
-
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::path::Path;
@@ -15,8 +13,8 @@ use std::time::{Duration, Instant};
 use poolscope_schema::note::{Gap, Pool, Process, StackMode};
 use poolscope_schema::{Body, TraceWriter};
 use poolscope_tests::recording::Scratch;
+use poolscope_tests::story::{MIB, Story};
 use poolscope_tests::{Outcome, binary, compile, poolscope, public_data, repository, skipped};
-use story::{MIB, Story};
 
 const MARKUP: &str = "</script><img src=x onerror=console.log(1)>{{data}}";
 

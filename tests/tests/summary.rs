@@ -1,11 +1,9 @@
 //! `poolscope summary`, of one trace and of many.
 
-mod viewed;
-
 use poolscope_schema::note::{Ending, Gap, Process, Sample};
 use poolscope_schema::{Body, Kind};
+use poolscope_tests::viewed::*;
 use serde_json::json;
-use viewed::*;
 
 #[test]
 fn counts_peaks_phases_and_sizes_are_reported() {

@@ -1,15 +1,13 @@
 //! Native frames get their names from real binaries, and only from the build that was recorded.
 
-mod story;
-
 use std::fs;
 use std::process::Command;
 
 use poolscope_schema::note::{FrameRef, Module, Pool, Stack, StackMode};
 use poolscope_schema::{Body, StackId};
+use poolscope_tests::story::Story;
 use poolscope_tests::{Outcome, binary, poolscope};
 use serde_json::{Value, json};
-use story::Story;
 use tempfile::{TempDir, tempdir};
 
 /// Prints an address inside its own call of `here`, which is inlined into `shop::fill`.

@@ -1,9 +1,7 @@
 //! `poolscope table`.
 
-mod viewed;
-
 use poolscope_schema::Kind;
-use viewed::*;
+use poolscope_tests::viewed::*;
 
 #[test]
 fn the_six_columns_list_allocations_and_frees_with_the_totals_after_them() {

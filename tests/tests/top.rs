@@ -1,14 +1,12 @@
 //! `poolscope top`.
 
-mod story;
-
 use std::fs;
 
 use poolscope_schema::note::{Gap, Pool, StackMode};
 use poolscope_schema::{Body, Totals};
+use poolscope_tests::story::Story;
 use poolscope_tests::{Outcome, poolscope, public_data};
 use serde_json::{Value, json};
-use story::Story;
 use tempfile::{TempDir, tempdir};
 
 const LINEAR: (&str, &str, u32) = ("linear", "/venv/site-packages/torch/nn/functional.py", 5);

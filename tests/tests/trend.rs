@@ -1,11 +1,9 @@
 //! `poolscope trend`, on a public series, on made-up jobs and on recorded programs.
 
-mod job;
-
 use std::fs;
 use std::path::Path;
 
-use job::{Job, MIB, STEP_US};
+use poolscope_tests::job::{Job, MIB, STEP_US};
 use poolscope_tests::{compile, poolscope, public_data};
 use serde_json::{Value, json};
 use tempfile::tempdir;

@@ -1,14 +1,12 @@
 //! What `summary`, `plot` and `table` do with input and output that are not as they should be.
 
-mod viewed;
-
 use std::fs;
 use std::process::{Command, Stdio};
 
 use poolscope_schema::note::{Gap, Process, Sample};
 use poolscope_schema::{Body, Kind};
 use poolscope_tests::binary;
-use viewed::*;
+use poolscope_tests::viewed::*;
 
 const COMMANDS: [&str; 3] = ["summary", "table", "plot -o out.svg"];
 

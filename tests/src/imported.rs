@@ -1,16 +1,14 @@
 //! Feeds bytes to the importers, and decodes the trace that comes out.
 
-#![allow(dead_code, reason = "each test file uses its own part")]
-
 use std::io::Write;
 use std::process::{Command, Output, Stdio};
 
+use crate::binary;
 use poolscope_schema::chunk::ChunkDecoder;
 use poolscope_schema::live::LiveSet;
 use poolscope_schema::note::{CheckpointReason, FrameRef, Point, Pool, Process};
 use poolscope_schema::record::{FILE_HEADER_BYTES, Header, RECORD_HEADER_BYTES, RecordKind};
 use poolscope_schema::{Body, Columns, Event, Note, StackId, Summary, decode_notes};
-use poolscope_tests::binary;
 use serde_json::Value;
 
 pub const MIB: u64 = 1 << 20;

@@ -1,7 +1,5 @@
 //! Small traces with known contents, for the tests of `summary`, `plot` and `table`.
 
-#![allow(dead_code)]
-
 use std::path::Path;
 
 use poolscope_schema::note::{Ending, Pool, Process};
@@ -104,8 +102,8 @@ pub fn directory() -> tempfile::TempDir {
 }
 
 /// Runs `poolscope` with the words of `line`.
-pub fn run(directory: impl AsRef<Path>, line: &str) -> poolscope_tests::Outcome {
-    poolscope_tests::poolscope(directory, line.split(' '))
+pub fn run(directory: impl AsRef<Path>, line: &str) -> crate::Outcome {
+    crate::poolscope(directory, line.split(' '))
 }
 
 pub fn read(directory: impl AsRef<Path>, name: &str) -> String {

@@ -3,9 +3,6 @@
 //! It holds weights, and each step allocates activations in `forward` and gradients in `backward`,
 //! then frees both.
 
-// Each test file uses its own part of this.
-#![allow(dead_code)]
-
 use std::fs::File;
 use std::path::Path;
 

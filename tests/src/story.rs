@@ -1,7 +1,5 @@
 //! Writes small traces of one pool, event by event.
 
-#![allow(dead_code, reason = "each test file uses its own part")]
-
 use std::collections::HashMap;
 use std::fs::File;
 use std::path::Path;

@@ -4,6 +4,7 @@ pub mod blocks;
 pub mod canvas;
 pub mod chart;
 pub mod check;
+pub mod copy;
 pub mod diff;
 pub mod export;
 pub mod replay;

@@ -3,6 +3,9 @@
 //! Events keep their ids and their totals. Whatever the copy lacks, by a filter or by damage to the
 //! original, it declares as a gap, so it never passes for a whole recording.
 
+mod scrub;
+mod survey;
+
 use std::io::{self, Write};
 use std::ops::Range;
 
@@ -12,8 +15,8 @@ use poolscope_schema::live::LiveSet;
 use poolscope_schema::note::{Block, Checkpoint, CheckpointReason, Ending, Gap, Pool, Segment};
 use poolscope_schema::{Body, Columns, Note, TraceWriter};
 
-use super::scrub::Scrubber;
-use super::survey::{Cut, Survey, own_summary, takes_whole};
+pub use self::scrub::Scrubber;
+use self::survey::{Cut, Survey, own_summary, takes_whole};
 use crate::analysis::state::PoolState;
 use crate::scan::{Filter, FilterArgs, Progress};
 use crate::trace::{At, State, Trace};

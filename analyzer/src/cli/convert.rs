@@ -1,16 +1,11 @@
 //! `poolscope convert`.
 
-mod copy;
-mod scrub;
-mod survey;
-
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 
-use self::copy::TraceCopy;
-use self::scrub::Scrubber;
 use super::context::{Choice, Context};
 use crate::analysis::sites::embed_symbols;
+use crate::render::copy::{Scrubber, TraceCopy};
 use crate::scan::FilterArgs;
 use crate::{Error, Result, units};
 

@@ -4,13 +4,22 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+/// The result of anything in this crate that can fail.
 pub type Result<T> = std::result::Result<T, Error>;
 
+pub(crate) const CHANGED: &str = "the file shrank or was overwritten while it was being read";
+
+/// Why a request could not be served.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
+    /// The system could not read a file.
     #[error("cannot read {}: {cause}", path.display())]
     Read { path: PathBuf, cause: io::Error },
+    /// Another program cut a trace short, or wrote over it, after it was opened.
+    #[error("cannot read {}: {CHANGED}", path.display())]
+    Changed { path: PathBuf },
+    /// The system could not write a file.
     #[error("cannot write {}: {cause}", path.display())]
     Write { path: PathBuf, cause: io::Error },
     /// A file that is not a trace of ours, or whose header cannot be used.
@@ -28,19 +37,19 @@ pub enum Error {
 }
 
 impl Error {
-    pub fn read(path: &Path, cause: io::Error) -> Error {
+    pub(crate) fn read(path: &Path, cause: io::Error) -> Error {
         Error::Read { path: path.to_owned(), cause }
     }
 
-    pub fn write(path: &Path, cause: io::Error) -> Error {
+    pub(crate) fn write(path: &Path, cause: io::Error) -> Error {
         Error::Write { path: path.to_owned(), cause }
     }
 
-    pub fn lacks(path: &Path, needed: impl Into<String>, help: impl Into<String>) -> Error {
+    pub(crate) fn lacks(path: &Path, needed: impl Into<String>, help: impl Into<String>) -> Error {
         Error::Lacks { path: path.to_owned(), needed: needed.into(), help: help.into() }
     }
 
-    pub fn usage(message: impl Into<String>, help: impl Into<String>) -> Error {
+    pub(crate) fn usage(message: impl Into<String>, help: impl Into<String>) -> Error {
         Error::Usage { message: message.into(), help: help.into() }
     }
 
@@ -49,6 +58,7 @@ impl Error {
         use poolscope_schema::Error::{NotATrace, UnsupportedFormat};
         match self {
             Error::Read { .. } => "check the path and its permissions",
+            Error::Changed { .. } => "run this again once nothing else is writing to it",
             Error::Write { .. } => "check that the directory exists, is writable and has room",
             Error::Format { cause: UnsupportedFormat { .. }, .. } => "upgrade poolscope",
             Error::Format { cause: NotATrace, .. } => {

@@ -4,6 +4,7 @@
 //! [`Piece`]s, which decode independently. Damage never fails a read: the damaged part is left out
 //! and listed in [`Trace::damage`].
 
+mod bus_error;
 mod load;
 mod meta;
 mod spool;
@@ -23,6 +24,7 @@ use poolscope_schema::{Batch, Body, Columns, Event, Note, PoolId, Summary, decod
 pub use meta::{At, Meta, ReportedError, Span};
 use storage::Storage;
 
+use crate::error::CHANGED;
 use crate::{Error, Result};
 
 pub struct Trace {
@@ -65,7 +67,9 @@ pub struct Piece {
 
 /// A part of the trace that could not be read.
 #[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Damage {
+    /// Where in the file.
     pub bytes: Range<u64>,
     /// The ids that are missing here: `None` if none are, and ending at `u64::MAX` for a lost tail.
     pub seqs: Option<Range<u64>>,
@@ -164,7 +168,21 @@ impl Trace {
 
     /// What was found damaged, on opening and while decoding since.
     pub fn damage(&self) -> Vec<Damage> {
-        self.damage.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        let mut damage = self.damage.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        if self.storage.has_changed() {
+            let (bytes, cause) = (0..self.storage.len() as u64, CHANGED.to_owned());
+            damage = vec![Damage { bytes, seqs: Some(0..u64::MAX), cause }];
+        }
+        damage
+    }
+
+    /// Fails if the file is no longer the one that was opened, so that nothing read from it holds.
+    pub fn check_unchanged(&self) -> Result<()> {
+        if self.storage.has_changed() {
+            Err(Error::Changed { path: self.path.clone() })
+        } else {
+            Ok(())
+        }
     }
 
     pub fn summary(&self, piece: &Piece) -> Summary {

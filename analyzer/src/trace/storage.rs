@@ -9,13 +9,19 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use memmap2::Mmap;
 
+use super::bus_error::Guard;
+
 /// Mapped pages count as our memory once touched, so they are handed back after this many bytes.
 const RESIDENT_BYTES: usize = 48 << 20;
 /// The kernel maps about this much around any page that is touched.
 const FAULT_AROUND_BYTES: usize = 128 << 10;
+/// This much of the file's end is kept, to see later whether it is still there.
+const END_BYTES: usize = 32;
 
 pub struct Storage {
     map: Option<Mmap>,
+    guard: Guard,
+    end: Vec<u8>,
     tail: Vec<u8>,
     touched_bytes: AtomicUsize,
 }
@@ -24,13 +30,28 @@ impl Storage {
     pub fn map(file: &File) -> io::Result<Storage> {
         // SAFETY: the mapping is only read. Our own writers append to a trace or replace it by
         // renaming, and never change bytes that a reader may hold. Another program could; no
-        // mapping can rule that out.
+        // mapping can rule that out. Then `guard` keeps the pages readable, every decoder still
+        // checks its bounds, and `has_changed` tells.
         let map = unsafe { Mmap::map(file) }?;
-        Ok(Storage { map: Some(map), ..Storage::own(Vec::new()) })
+        let mut storage = Storage { map: Some(map), ..Storage::own(Vec::new()) };
+        storage.end = storage.read_end();
+        Ok(storage)
     }
 
     pub fn own(bytes: Vec<u8>) -> Storage {
-        Storage { map: None, tail: bytes, touched_bytes: AtomicUsize::new(0) }
+        let (guard, end, touched_bytes) = Default::default();
+        Storage { map: None, guard, end, tail: bytes, touched_bytes }
+    }
+
+    /// True if another program has cut the file short or written another over it. A cut within the
+    /// last page raises no signal, but it changes the end.
+    pub fn has_changed(&self) -> bool {
+        self.read_end() != self.end || self.guard.was_hit()
+    }
+
+    fn read_end(&self) -> Vec<u8> {
+        let mapped = self.mapped();
+        self.guard.around(mapped, || mapped[mapped.len().saturating_sub(END_BYTES)..].to_vec())
     }
 
     fn mapped(&self) -> &[u8] {
@@ -45,14 +66,15 @@ impl Storage {
         self.tail.extend(bytes);
     }
 
-    /// Lends out `range`, which must lie wholly in the file or wholly behind it.
+    /// Lends out `range`, which must lie wholly in the file or wholly behind it. `read` must
+    /// not pass the bytes to another thread, where a file that shrinks would be a bus error.
     pub fn with<T>(&self, range: Range<usize>, read: impl FnOnce(&[u8]) -> T) -> T {
         let mapped = self.mapped();
         if range.start >= mapped.len() {
             return read(&self.tail[range.start - mapped.len()..range.end - mapped.len()]);
         }
         let touched = range.len() + FAULT_AROUND_BYTES;
-        let value = read(&mapped[range]);
+        let value = self.guard.around(mapped, || read(&mapped[range]));
         if mapped.len() > RESIDENT_BYTES
             && self.touched_bytes.fetch_add(touched, Ordering::Relaxed) > RESIDENT_BYTES
         {

@@ -39,6 +39,12 @@ struct State {
     exit_code: Option<u8>,
 }
 
+impl State {
+    fn check_unchanged(&self) -> Result<()> {
+        self.traces.iter().try_for_each(|trace| trace.check_unchanged())
+    }
+}
+
 impl Context {
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
@@ -77,9 +83,13 @@ impl Context {
 
     /// Reports how a command ended.
     pub fn finish(&self, result: Result<()>) -> ExitCode {
-        let traces = std::mem::take(&mut self.state().traces);
-        traces.iter().for_each(|trace| self.review_damage(trace));
-        match result {
+        // A trace that changed under the command explains any other error.
+        let unchanged = self.state().check_unchanged();
+        if unchanged.is_ok() {
+            let traces = std::mem::take(&mut self.state().traces);
+            traces.iter().for_each(|trace| self.review_damage(trace));
+        }
+        match unchanged.and(result) {
             // Whoever closed the pipe has seen enough.
             Err(Error::Write { cause, .. }) if cause.kind() == io::ErrorKind::BrokenPipe => {}
             Err(error) => {

@@ -18,7 +18,8 @@ use crate::{Error, Result};
 const STANDARD_OUTPUT: &str = "standard output";
 
 /// An output that is being written. A file gets its name only in [`Output::finish`].
-pub struct Output {
+pub struct Output<'a> {
+    context: &'a Context,
     /// As the user gave it.
     name: PathBuf,
     writer: BufWriter<Box<dyn Write + Send>>,
@@ -26,15 +27,15 @@ pub struct Output {
     pending: Option<(TempPath, PathBuf)>,
 }
 
-impl Output {
-    fn new(name: &Path, writer: impl Write + Send + 'static) -> Output {
+impl<'a> Output<'a> {
+    fn new(context: &'a Context, name: &Path, writer: impl Write + Send + 'static) -> Self {
         let writer: Box<dyn Write + Send> = Box::new(writer);
         let writer = BufWriter::with_capacity(1 << 16, writer);
-        Output { name: name.to_owned(), writer, pending: None }
+        Output { context, name: name.to_owned(), writer, pending: None }
     }
 
-    fn standard() -> Output {
-        Output::new(STANDARD_OUTPUT.as_ref(), io::stdout())
+    fn standard(context: &'a Context) -> Self {
+        Output::new(context, STANDARD_OUTPUT.as_ref(), io::stdout())
     }
 
     /// True if this is standard output, and a person is looking at it.
@@ -49,6 +50,7 @@ impl Output {
 
     /// Writes a whole report. A closed pipe is no error.
     pub fn finish_with(mut self, report: &[u8]) -> Result<()> {
+        self.context.state().check_unchanged()?;
         let written = self.write_all(report).map_err(|cause| self.error(cause));
         match written.and_then(|()| self.finish()) {
             Err(Error::Write { cause, .. }) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
@@ -64,14 +66,15 @@ impl Output {
 
     pub fn finish(mut self) -> Result<()> {
         self.flush().map_err(|cause| self.error(cause))?;
-        let Output { name, writer, pending } = self;
+        let Output { context, name, writer, pending } = self;
+        context.state().check_unchanged()?;
         drop(writer);
         let Some((temporary, path)) = pending else { return Ok(()) };
         temporary.persist(path).map_err(|failure| Error::write(&name, failure.error))
     }
 }
 
-impl Write for Output {
+impl Write for Output<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.writer.write(bytes)
     }
@@ -86,20 +89,20 @@ impl Context {
     /// escaped, and a closed pipe is no error.
     pub fn print(&self, report: impl Display) -> Result<()> {
         let cells: Vec<String> = report.to_string().split('\t').map(text::terminal_lines).collect();
-        Output::standard().finish_with(cells.join("\t").as_bytes())
+        Output::standard(self).finish_with(cells.join("\t").as_bytes())
     }
 
     pub fn print_json(&self, report: &impl Serialize) -> Result<()> {
-        Output::standard().finish_with_json(report)
+        Output::standard(self).finish_with_json(report)
     }
 
     /// Starts an output. `-` is standard output.
-    pub fn create(&self, path: &Path) -> Result<Output> {
+    pub fn create(&self, path: &Path) -> Result<Output<'_>> {
         self.create_with_mode(path, 0o666)
     }
 
     /// Starts a file that only its owner can read, as a trace must be.
-    pub fn create_private(&self, path: &Path) -> Result<Output> {
+    pub fn create_private(&self, path: &Path) -> Result<Output<'_>> {
         self.create_with_mode(path, 0o600)
     }
 
@@ -126,14 +129,18 @@ impl Context {
     }
 
     #[cfg_attr(not(unix), expect(unused_variables, unused_mut))]
-    fn create_with_mode(&self, path: &Path, mode: u32) -> Result<Output> {
+    fn create_with_mode(&self, path: &Path, mode: u32) -> Result<Output<'_>> {
         if path == Path::new("-") {
-            return Ok(Output::standard());
+            return Ok(Output::standard(self));
         }
         let failed = |cause| Error::write(path, cause);
         if fs::metadata(path).is_ok_and(|existing| !existing.is_file()) {
             // A device or a pipe is written in place. A directory fails here.
-            return Ok(Output::new(path, File::options().write(true).open(path).map_err(failed)?));
+            return Ok(Output::new(
+                self,
+                path,
+                File::options().write(true).open(path).map_err(failed)?,
+            ));
         }
         let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
         let is_input = self.state().inputs.contains(&target);
@@ -151,7 +158,7 @@ impl Context {
             .make_in(directory, |path| options.write(true).create_new(true).open(path))
             .map_err(failed)?
             .into_parts();
-        Ok(Output { pending: Some((temporary, target)), ..Output::new(path, file) })
+        Ok(Output { pending: Some((temporary, target)), ..Output::new(self, path, file) })
     }
 }
 

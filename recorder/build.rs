@@ -22,8 +22,10 @@ fn main() {
         }
     }
 
-    let (target, directory) =
-        (variable("TARGET"), PathBuf::from(variable("OUT_DIR")).join("preload"));
+    let (target, out) = (variable("TARGET"), PathBuf::from(variable("OUT_DIR")));
+    // Builds that follow one another, as in CI, can share the second cargo's work.
+    let shared = env::var_os("POOLSCOPE_PRELOAD_TARGET_DIR");
+    let directory = shared.map_or_else(|| out.join("preload"), PathBuf::from);
     let status = Command::new(variable("CARGO"))
         .args(["rustc", "--quiet", "--release", "--locked", "--lib", "--crate-type=cdylib"])
         .args(["--no-default-features", "--features=preload", "--target", &target])
@@ -41,6 +43,8 @@ fn main() {
         .status()
         .expect("cargo can be run");
     assert!(status.success(), "the preload library failed to build");
-    let library = directory.join(target).join("release/libpoolscope_recorder.so");
+    let (built, library) =
+        (directory.join(target).join("release/libpoolscope_recorder.so"), out.join("preload.so"));
+    std::fs::copy(built, &library).expect("the preload library can be copied");
     println!("cargo::rustc-env=POOLSCOPE_PRELOAD_PATH={}", library.display());
 }

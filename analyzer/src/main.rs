@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    poolscope::cli::main()
+    poolscope::cli::run(std::env::args_os())
 }

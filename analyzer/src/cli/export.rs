@@ -44,6 +44,7 @@ pub struct Args {
     /// Traces, run directories, or files to import
     #[arg(required = true, value_name = "INPUT")]
     inputs: Vec<PathBuf>,
+    /// What to write
     #[arg(long, value_enum)]
     format: Format,
     /// The file to write, or `-` for standard output; for Parquet, a directory

@@ -6,6 +6,7 @@ mod context;
 mod convert;
 mod diff;
 mod export;
+mod manual;
 mod plot;
 #[cfg(target_os = "linux")]
 mod record;
@@ -17,15 +18,26 @@ mod top;
 mod trend;
 mod why;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::Parser;
 
 use context::Context;
 
+const EXAMPLES: &str = "\
+Examples:
+  poolscope record --report -o run -- python3 train.py   record a job, and write its report
+  poolscope summary run/                                 what happened
+  poolscope top run/                                     who held the memory at the peak
+  poolscope why snapshot.pickle                          why PyTorch ran out of memory
+
+Exit codes: 0 done; 1 a check failed; 2 wrong usage or unreadable input; 3 done, but damaged parts
+were skipped. `record` ends as its command did.";
+
 /// A flight recorder for memory allocators.
 #[derive(Parser)]
-#[command(name = "poolscope", version, max_term_width = 100)]
+#[command(name = "poolscope", version, max_term_width = 100, after_help = EXAMPLES)]
 enum Command {
     /// Run a command, and record the allocations of it and its children
     #[cfg(target_os = "linux")]
@@ -66,12 +78,24 @@ enum Command {
     Export(export::Args),
     /// Save any input as a trace, filtered or scrubbed
     Convert(convert::Args),
+    /// Print the script that completes commands and options in a shell
+    Completions(manual::Completions),
+    /// Write the man pages
+    Man(manual::Man),
 }
 
-/// Runs the command that the process's arguments name.
-pub fn main() -> ExitCode {
+/// Runs the command that `arguments` name. The first is the program's own name.
+pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> ExitCode {
+    let command = match Command::try_parse_from(arguments) {
+        Ok(command) => command,
+        Err(answer) => {
+            // Help that nobody reads is no error.
+            let _ = answer.print();
+            return ExitCode::from(answer.exit_code() as u8);
+        }
+    };
     let context = Context::default();
-    let result = match Command::parse() {
+    let result = match command {
         #[cfg(target_os = "linux")]
         Command::Record(args) => record::run(&args, &context),
         #[cfg(target_os = "linux")]
@@ -93,6 +117,8 @@ pub fn main() -> ExitCode {
         Command::Report(args) => report::run(&args, &context),
         Command::Export(args) => export::run(&args, &context),
         Command::Convert(args) => convert::run(&args, &context),
+        Command::Completions(args) => manual::completions(&args, &context),
+        Command::Man(args) => manual::man(&args, &context),
     };
     context.finish(result)
 }

@@ -28,6 +28,7 @@ pub struct Args {
     /// Judge this figure alone, in place of a pool's live bytes
     #[arg(long, value_enum, value_name = "FIGURE")]
     measure: Option<Measure>,
+    /// How to reach the verdict
     #[arg(long, value_enum, default_value_t)]
     rule: Rule,
     /// The points in the first and the last window, and in the rolling mean

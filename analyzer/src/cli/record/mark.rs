@@ -8,7 +8,7 @@ use crate::{Error, Result};
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
-Example, in a script that runs under `poolscope record`:
+Examples, in a script that runs under `poolscope record`:
   poolscope mark \"data loaded\"
 
 Outside a recording it does nothing. Appending a line to the file $POOLSCOPE_MARKS does the same.")]

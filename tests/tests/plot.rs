@@ -37,7 +37,7 @@ fn the_chart_has_axes_and_points_things_out() {
         4 + 1
     );
 
-    run(&directory, "plot t.pscope --samples --log -o t.svg").exits(0);
+    run(&directory, "plot t.pscope --samples --x time --log -o t.svg").exits(0);
     assert_holds(
         &read(&directory, "t.svg"),
         &["Time since the start", "RSS", "log scale", "at 5.00 ms"],

@@ -122,7 +122,7 @@ fn what_cannot_be_replayed_is_refused_with_a_reason() {
     replay(&data, train, ["max_split_size:64"]).exits(2).remarks("the settings are");
     replay(&data, train, ["per_process_memory_fraction:0.5"]).exits(2).remarks("--capacity");
     poolscope(&data, ["replay", train, "--capacity", "24"]).exits(2).remarks("with its unit");
-    replay(&data, "profiler/cpu-only.json", []).exits(2).remarks("not a caching allocator's");
+    replay(&data, "profiler/cpu-only.json", []).exits(2).remarks("not PyTorch's caching allocator");
     replay(&data, "profiler/v100-2021-old.json.gz", []).exits(2).remarks("no block addresses");
     poolscope(&data, ["why", train, "--failure", "1"]).exits(2).remarks("no failure 1");
     let small = poolscope(&data, ["replay", train, "--quick", "--capacity", "100MiB"]).exits(0);

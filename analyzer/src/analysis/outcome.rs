@@ -1,11 +1,14 @@
 //! How a run ended, and which of its traces and pools deserves the first look.
 
+use std::cmp::Reverse;
+
 use poolscope_schema::note::{Ending, Pool};
 use poolscope_schema::{Kind, PoolId};
 use serde::Serialize;
 
 use super::moment::{failures, outlined_failures};
 use super::phases::{self, SpanIndex};
+use super::why::Casualty;
 use crate::trace::{State, Trace};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
@@ -133,14 +136,17 @@ pub fn main_pool(trace: &Trace) -> Option<&Pool> {
     pools.max_by_key(|pool| (has_failures(trace, pool.id), weight(trace, pool)))
 }
 
-/// Orders a run's traces: one with something to show, then one that failed, then the highest peak.
+/// Orders a run's traces: one with something to show, then the first to run out of memory (the
+/// others often only follow it), then one that failed, then the highest peak.
 /// With a `pool`, only that pool's peak counts.
 pub fn interest(trace: &Trace, pool: Option<PoolId>) -> impl Ord + Send + use<> {
     let pool = pool.map_or_else(|| main_pool(trace), |id| trace.meta().pool(id));
     let weight = pool.map(|pool| weight(trace, pool)).filter(|weight| weight.1 > 0);
     let rss = trace.meta().samples.iter().filter_map(|(_, sample)| sample.rss_bytes).max();
     let status = status(trace);
-    (weight.is_some(), status == Status::Oom, status.is_failure(), weight, rss)
+    let casualty = (status == Status::Oom).then(|| Casualty::of(trace)).flatten();
+    let earliness = casualty.map(|casualty| Reverse(casualty.order()));
+    (weight.is_some(), earliness, status.is_failure(), weight, rss)
 }
 
 fn weight(trace: &Trace, pool: &Pool) -> (bool, u64) {

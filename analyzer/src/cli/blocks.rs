@@ -86,7 +86,7 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
     }
 
     if let Some(path) = &args.output {
-        let name = trace.path().file_name().unwrap_or_default().to_string_lossy();
+        let name = crate::render::text::file_name(trace.path());
         context.write_image(path, &blocks::map(&name, &report, &Map::of(&trace, &state)))?;
         if path == Path::new("-") {
             return Ok(());

@@ -6,18 +6,20 @@ use poolscope_schema::Columns;
 use poolscope_schema::note::Pool;
 use rayon::prelude::*;
 
-use super::context::{Choice, Context};
+use super::context::{Choice, Context, default_output};
 use crate::analysis::chart::{Chart, Contender, Gauge, LineChart, Options, Overlay, XAxis};
 use crate::analysis::outcome::{self, Outcome};
 use crate::render::canvas::{Canvas, ImageFormat};
 use crate::render::chart::{Heading, line_chart, overlay_chart, paired_chart};
-use crate::render::text;
+use crate::render::text::{self, file_name};
 use crate::scan::{Filter, FilterArgs, Progress};
 use crate::trace::Trace;
 use crate::{Error, Result, input, units};
 
 /// An overlay keeps about this many columns of all its traces together.
 const OVERLAY_COLUMNS: usize = 200_000;
+/// A shorter run has a handful of samples, and the ticks of the heap's clock would show as columns.
+const LEAST_TIMED_US: u64 = 5_000_000;
 
 #[derive(Debug, Default, clap::Args)]
 #[command(after_help = "\
@@ -34,7 +36,7 @@ pub struct Args {
     /// The picture to write, .png or .svg [default: the input's name with .png, here]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// The x axis [default: seq; time with samples]
+    /// The x axis [default: seq; time with samples, in a run of 5 s or more]
     #[arg(long = "x", short = 'x', alias = "x-axis", value_name = "AXIS", ignore_case = true)]
     axis: Option<XAxis>,
     /// Put request sizes on a logarithmic scale
@@ -59,7 +61,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<()> {
-    let output = args.output.clone().unwrap_or_else(|| default_output(&args.inputs[0]));
+    let output = args.output.clone().unwrap_or_else(|| default_output(&args.inputs[0], "png"));
     ImageFormat::of(&output)?;
     let canvas = match args.inputs.as_slice() {
         [input] if !args.ranks => draw(&*context.open(input, &args.choice)?, args, context)?,
@@ -70,14 +72,6 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
         context.remark(format!("wrote {}", output.display()));
     }
     Ok(())
-}
-
-fn default_output(input: &Path) -> PathBuf {
-    let name = input.file_name().map(|name| name.to_string_lossy()).filter(|name| name != "-");
-    let name = name.unwrap_or("chart".into());
-    let name = Path::new(name.trim_end_matches(".gz").trim_end_matches(".zst"));
-    let stem = if input.is_dir() { Some(name.as_os_str()) } else { name.file_stem() };
-    format!("{}.png", stem.unwrap_or_default().to_string_lossy()).into()
 }
 
 /// The chart that fits what the trace holds.
@@ -114,7 +108,10 @@ fn options(trace: &Trace, pool: &Pool, args: &Args) -> Options {
         Some([]) => vec![Gauge::Rss],
         named => named.unwrap_or_default().to_vec(),
     };
-    let by_time = !gauges.is_empty() && trace.has(Columns::TIME);
+    let (from_us, to_us) = trace.whole().and_then(|whole| whole.time_us).unwrap_or_default();
+    let last_sample_us = trace.meta().samples.last().and_then(|(at, _)| at.time_us).unwrap_or(0);
+    let is_long = to_us.max(last_sample_us).saturating_sub(from_us) >= LEAST_TIMED_US;
+    let by_time = !gauges.is_empty() && trace.has(Columns::TIME) && is_long;
     let usual = Options::default();
     Options {
         axis: args.axis.unwrap_or(if by_time { XAxis::Time } else { XAxis::Seq }),
@@ -143,10 +140,6 @@ fn draw_lines(trace: &Trace, filter: &Filter, args: &Args) -> Result<Canvas> {
     Ok(line_chart(&chart, &heading(trace, "", args), args.log))
 }
 
-fn file_name(path: &Path) -> String {
-    path.file_name().unwrap_or(path.as_os_str()).to_string_lossy().into()
-}
-
 /// A command as a title shows it: not to be pasted, but to be recognised.
 fn in_few_words(command: &[String]) -> String {
     let words: Vec<&str> =
@@ -158,7 +151,7 @@ fn heading(trace: &Trace, pool: &str, args: &Args) -> Heading {
     let (process, outcome) = (&trace.meta().process, Outcome::of(trace));
     let mut command = process.command.clone();
     if let Some(program) = command.first_mut() {
-        *program = file_name(Path::new(program));
+        *program = file_name(&*program);
     }
     let subject = if command.is_empty() { file_name(trace.path()) } else { in_few_words(&command) };
     let title = if pool.is_empty() { subject } else { format!("{pool}  ·  {subject}") };
@@ -183,6 +176,11 @@ fn draw_overlay(args: &Args, context: &Context) -> Result<Canvas> {
         requests: false,
         ..usual
     };
+    // Of runs that hold one trace each, people know the run's name, not the trace's.
+    let name = |path: &PathBuf| {
+        let run = path.parent().filter(|run| args.inputs.iter().any(|input| input == run));
+        file_name(run.filter(|_| paths.len() == args.inputs.len()).unwrap_or(path))
+    };
     let contender = |path: &PathBuf| -> Result<Option<Contender>> {
         let trace = input::open(path, &args.choice.options)?;
         if !args.choice.admits(&trace) {
@@ -195,7 +193,7 @@ fn draw_overlay(args: &Args, context: &Context) -> Result<Canvas> {
         let chart = Chart::of(&trace, pool, &filter, &options, &Progress::default())?;
         context.review_damage(&trace);
         let (rank, failed) = (trace.meta().process.rank, outcome::status(&trace).is_failure());
-        Ok(Some(Contender::new(file_name(path), rank, failed, &chart)))
+        Ok(Some(Contender::new(name(path), rank, failed, &chart)))
     };
     let results: Vec<_> = context.with_progress("Drawing", |progress| {
         progress.expect(paths.len() as u64);
@@ -224,7 +222,7 @@ fn draw_overlay(args: &Args, context: &Context) -> Result<Canvas> {
         context
             .remark(format!("left out {}: {example}", units::counted(unfit.len() as u64, "trace")));
     }
-    let inputs: Vec<String> = args.inputs.iter().take(3).map(|input| file_name(input)).collect();
+    let inputs: Vec<String> = args.inputs.iter().take(3).map(file_name).collect();
     let title = format!("{}{}", inputs.join(", "), if args.inputs.len() > 3 { ", …" } else { "" });
     let heading = Heading {
         title: args.title.clone().unwrap_or(title),

@@ -68,7 +68,7 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
     let comparison = context
         .with_progress("Replaying", |progress| Comparison::of(&trace, pool, &question, progress))?;
     if let (Some(path), Some(curves)) = (&args.output, &comparison.curves) {
-        let name = trace.path().file_name().unwrap_or_default().to_string_lossy();
+        let name = crate::render::text::file_name(trace.path());
         context.write_image(path, &render::replay::chart(&comparison, curves, &name))?;
         if path.as_os_str() == "-" {
             return Ok(());

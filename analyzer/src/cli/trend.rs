@@ -69,7 +69,7 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
     };
     let trend = context.with_progress("Judging", |_| Trend::of(&trace, series, &settings));
     trend.remarks.iter().for_each(|remark| context.remark(remark));
-    let name = args.input.file_name().unwrap_or(args.input.as_os_str()).to_string_lossy();
+    let name = crate::render::text::file_name(&args.input);
     for (given, files) in args.output.iter().zip(outputs) {
         let is_directory = files.len() > 1;
         if is_directory {

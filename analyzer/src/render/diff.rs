@@ -10,7 +10,7 @@ const MOST_PHASES: usize = 20;
 pub fn report(diff: &Diff, format: Format) -> String {
     let line = |text: &str| match format {
         Format::Markdown => text::markdown(text) + "\n",
-        _ => text::terminal(text).into_owned() + "\n",
+        _ => text::line(text),
     };
     let mut runs = Table::new(["Run", "Trace", "Status", "Command"]);
     for (name, run) in [("Before", &diff.before), ("After", &diff.after)] {
@@ -34,7 +34,9 @@ pub fn report(diff: &Diff, format: Format) -> String {
     if let Some(holders) = &diff.holders {
         let Holders { pool, before_at, after_at, .. } = holders;
         let change = holders.live_bytes.change.map_or(String::new(), units::size_change);
-        parts.push(line(&format!("Pool {pool} at {before_at} and at {after_at}: {change}")));
+        parts.push(line(&format!(
+            "Pool {pool}, from {before_at} of one run to {after_at} of the other: {change}"
+        )));
         parts.push(match sites(holders) {
             table if table.is_empty() => line("No call site changed."),
             table => table.render(format),

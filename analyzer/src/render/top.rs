@@ -71,7 +71,7 @@ fn heading(top: &Top) -> String {
 
 fn table(top: &Top, rows: &[Row], sign: &str, depth: Depth) -> Table {
     let what = match top.by {
-        By::Site | By::Stack => "Site",
+        By::Site | By::Stack => "Call site",
         By::Phase => "Phase",
         By::Step => "Step",
         By::Thread => "Thread",

@@ -81,6 +81,8 @@ pub struct Trial {
 pub struct Curves {
     pub first_seq: u64,
     pub end_seq: u64,
+    /// Of the recording.
+    pub first_failure_seq: Option<u64>,
     pub allocated: Vec<(u64, u64)>,
     pub reserved: Vec<(u64, u64)>,
     /// Reserved totals, by index into [`Comparison::results`].
@@ -264,6 +266,9 @@ impl Replayer {
             Curves { first_seq: self.seqs.start, end_seq: self.seqs.end, ..Default::default() };
         trace.for_each_event(self.seqs.clone(), Columns::NONE, |event| {
             if event.shape.pool == pool.id {
+                if event.shape.kind == poolscope_schema::Kind::Failed {
+                    curves.first_failure_seq.get_or_insert(event.seq);
+                }
                 add(&mut curves.allocated, event.seq, event.totals.allocated_bytes);
                 if let Some(bytes) = event.totals.reserved_bytes {
                     add(&mut curves.reserved, event.seq, bytes);

@@ -41,8 +41,8 @@ pub fn recorded_settings(trace: &Trace, pool: &Pool) -> Result<Settings> {
     let padding_bytes = match pool.allocator.as_str() {
         "pytorch-caching" => 0,
         "pytorch-caching-npu" => ASCEND_PADDING_BYTES,
-        "" => return Err(refusal("it is not a caching allocator's".to_owned())),
-        other => return Err(refusal(format!("it is {other}'s, not a caching allocator's"))),
+        "" => return Err(refusal("it is not PyTorch's caching allocator".to_owned())),
+        other => return Err(refusal(format!("it is {other}'s, not PyTorch's caching allocator"))),
     };
     let settings = Settings::recorded(stated_settings(trace, pool))
         .map_err(|cause| refusal(cause.to_string()))?;

@@ -16,7 +16,7 @@ use poolscope_schema::{Columns, Kind, Totals};
 use serde::Serialize;
 pub use timeline::{Band, Gauge, Hole, Landmarks, Line, Timeline, XAxis};
 
-use super::moment::outlined_failures;
+use super::moment::{failures, outlined_failures};
 use super::phases::{self, SpanIndex};
 use super::summary::{PoolTally, Tally, caveat};
 use crate::scan::{Filter, Progress, fold_pieces};
@@ -153,10 +153,17 @@ impl Chart {
             failures: outlined.chain(gathered.failures).collect(),
             landmarks: timeline.landmarks(trace),
             samples: timeline.samples(trace, &options.gauges, device),
-            capacity_bytes: pool.capacity_bytes,
+            capacity_bytes: pool.capacity_bytes.or_else(|| capacity_at_failure(trace, pool)),
             caveat: caveat(pool.basis),
         })
     }
+}
+
+/// What the pool held and the device had free, when the device last could not serve a request.
+fn capacity_at_failure(trace: &Trace, pool: &Pool) -> Option<u64> {
+    let event = failures(trace, pool.id).next_back()?;
+    let free_bytes = event.device_free_bytes.filter(|&bytes| bytes < event.shape.size_bytes)?;
+    event.totals.reserved_bytes?.checked_add(free_bytes)
 }
 
 fn plan<'a>(

@@ -36,6 +36,8 @@ impl Flame {
             let mut path: Vec<String> = site.callee().iter().map(ToString::to_string).collect();
             path.push(site.name.clone());
             path.extend(site.callers().map(ToString::to_string));
+            // A recursion is one call.
+            path.dedup();
             let mut at = 0;
             for name in path.into_iter().rev() {
                 let new = nodes.len();

@@ -119,6 +119,15 @@ fn native(frame: &Frame, file: &str) -> Rank {
     }
 }
 
+/// The type that a native method belongs to, and whether its name says that it allocates.
+pub(super) fn method(frame: &Frame) -> Option<(String, bool)> {
+    frame.function.as_deref().filter(|name| name.contains("::"))?;
+    let function = frame.short_function();
+    let (owner, name) = function.rsplit_once("::")?;
+    let allocates = ["allocate", "alloc"].iter().any(|word| name.eq_ignore_ascii_case(word));
+    Some((owner.to_owned(), allocates))
+}
+
 /// True for the frames of our own Rust allocator, which are no part of the program.
 pub(super) fn is_recorder(frame: &Frame) -> bool {
     frame.function.as_deref().is_some_and(|name| owner(name).starts_with("poolscope_recorder::"))

@@ -4,7 +4,7 @@ use foldhash::{HashMap, HashSet};
 use poolscope_schema::StackId;
 use poolscope_schema::note::FrameRef;
 
-use super::rank::{Rank, is_recorder, rank};
+use super::rank::{Rank, is_recorder, method, rank};
 use super::{Frame, Grouping, symbols};
 use crate::trace::Trace;
 
@@ -88,7 +88,20 @@ impl Stacks {
         frames.drain(..recorder.map_or(0, |last| last + 1));
         let highest = frames.iter().map(rank).max();
         let own = frames.iter().position(|index| Some(rank(index)) == highest);
+        let own = own.map(|own| own + self.allocator_depth(&frames[own..]));
         Resolved { frames, own, truncated }
+    }
+
+    /// How far out the site moves if `frames` begin in an allocator of the program's own: a type
+    /// whose `allocate` they were reached through.
+    fn allocator_depth(&self, frames: &[usize]) -> usize {
+        let is_own = |&index: &usize| self.frames[index].1 == Rank::Own;
+        let mut methods = frames.iter().map_while(|&index| method(&self.frames[index].0));
+        let Some(first) = methods.next().filter(|_| is_own(&frames[0])) else { return 0 };
+        let same_type = methods.take_while(|other| other.0 == first.0);
+        let allocates: Vec<bool> = std::iter::once(first.1).chain(same_type.map(|m| m.1)).collect();
+        let Some(entry) = allocates.iter().rposition(|&allocates| allocates) else { return 0 };
+        frames[entry + 1..].iter().position(is_own).map_or(0, |beyond| entry + 1 + beyond)
     }
 
     fn get(&self, id: Option<StackId>) -> Option<&Resolved> {

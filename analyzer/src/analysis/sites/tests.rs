@@ -85,6 +85,19 @@ fn the_users_native_line_comes_before_runtimes_and_wrappers() {
 }
 
 #[test]
+fn an_allocator_of_the_programs_own_is_passed_over() {
+    let stack = [
+        "Arena::grow(unsigned long)|/src/arena.cc|/bin/app",
+        "Arena::Allocate(unsigned long)|/src/arena.cc|/bin/app",
+        "Parser::node()|/src/parser.cc|/bin/app",
+        "Model::allocate()|/src/model.cc|/bin/app",
+    ];
+    assert_site(&stack, "Parser::node (parser.cc:7)");
+    assert_site(&stack[..2], "Arena::grow (arena.cc:7)");
+    assert_site(&[stack[0], stack[2]], "Arena::grow (arena.cc:7)");
+}
+
+#[test]
 fn a_rust_stack_loses_the_recorders_frames_and_passes_over_crates() {
     let rust = [
         "core::ptr::read|/rustc/59807/library/core/src/ptr/mod.rs|/bin/app",

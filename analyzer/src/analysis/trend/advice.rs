@@ -33,16 +33,16 @@ pub(super) fn advise(trend: &Trend) -> Vec<String> {
         Verdict::MonotonicGrowth => growth(trend, &mut advice),
         Verdict::PossibleAllocatorRetention => retention(trend, &mut advice),
         Verdict::StablePlateau => advice.push(format!(
-            "Nothing to fix. Allow for the highest peak, {}. A leak slower than {} a {point} could \
+            "There is no leak to fix. Allow for the highest peak, {}. A leak slower than {} could \
              still hide in the noise; a longer run would lower that bound.",
             size(trend.metrics.highest_bytes),
-            rate(shape.detectable_slope).trim_start_matches('+'),
+            trend.pace(shape.detectable_slope),
         )),
         Verdict::InsufficientEvidence => advice.push(format!(
-            "Record a longer run, with at least {} {point}s. Growth of {} a {point} fits these \
+            "Record a longer run, with at least {} {point}s. Growth of {} fits these \
              figures, but so does wandering, or one long cycle.",
             units::count(2 * trend.series.rows.len() as u64),
-            rate(shape.slope),
+            trend.pace(shape.slope),
         )),
     }
     let largest = shape.steps.iter().max_by_key(|step| step.change_bytes);

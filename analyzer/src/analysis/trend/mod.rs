@@ -188,6 +188,15 @@ impl Trend {
         self.metrics.window.max(shape::LEAST_POINTS)
     }
 
+    /// A slope in words. A window is our own unit, so it gives way to time where it can.
+    fn pace(&self, slope: f64) -> String {
+        let (bytes, unit) = match (self.series.point, self.series.point_us()) {
+            ("window" | "sample", Some(point_us)) => (slope * 60e6 / point_us, "minute"),
+            (point, _) => (slope, point),
+        };
+        format!("{} a {unit}", rate(bytes).trim_start_matches('+'))
+    }
+
     fn default_reason(&self) -> String {
         let Series { point, rows, pool, .. } = &self.series;
         let Some(shape) = &self.shape else {
@@ -200,8 +209,8 @@ impl Trend {
             settled.map_or(String::new(), |row| format!(" at about {point} {}", row.label));
         match (shape.course, &self.footprint) {
             (Course::Growing, _) => format!(
-                "{it} {is} still growing, by {} a {point}{}.",
-                rate(shape.slope).trim_start_matches('+'),
+                "{it} {is} still growing, by {}{}.",
+                self.pace(shape.slope),
                 if self.growth_in_floors { ", in the troughs between the peaks" } else { "" }
             ),
             (_, Some(footprint)) if footprint.left_by_burst => format!(

@@ -10,6 +10,9 @@ use crate::scan::{Filter, Progress};
 use crate::trace::{At, Trace};
 use crate::{Error, Result, units};
 
+/// A shorter run says nothing of what minutes or hours would bring.
+const LEAST_TIMED_US: u64 = 1_000_000;
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub struct Row {
     pub label: String,
@@ -274,10 +277,11 @@ impl Series {
         self.rows.iter().map(|row| row.peak_bytes).collect()
     }
 
-    /// The mean time from one point to the next.
+    /// The mean time from one point to the next. `None` in a run too short to give a rate.
     pub fn point_us(&self) -> Option<f64> {
         let (first, last) = (self.rows.first()?.time_us?, self.rows.last()?.time_us?);
-        (last > first).then(|| (last - first) as f64 / (self.rows.len() - 1) as f64)
+        (last >= first.saturating_add(LEAST_TIMED_US))
+            .then(|| (last - first) as f64 / (self.rows.len() - 1) as f64)
     }
 }
 

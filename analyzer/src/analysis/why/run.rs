@@ -51,7 +51,7 @@ impl Casualty {
     }
 
     /// Orders processes by when they failed. Those whose time is unknown come last.
-    pub fn order(&self) -> impl Ord + use<> {
+    pub fn order(&self) -> impl Ord + Send + use<> {
         (self.unix_us.is_none(), self.unix_us)
     }
 

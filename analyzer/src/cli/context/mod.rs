@@ -15,6 +15,7 @@ use std::process::ExitCode;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use choice::Choice;
+pub use output::default_output;
 
 use crate::render::text;
 use crate::trace::Trace;

@@ -17,6 +17,15 @@ use crate::{Error, Result};
 
 const STANDARD_OUTPUT: &str = "standard output";
 
+/// The input's name with another extension, in the current directory.
+pub fn default_output(input: &Path, extension: &str) -> PathBuf {
+    let name =
+        if input == Path::new("-") { "poolscope".to_owned() } else { text::file_name(input) };
+    let name = Path::new(name.trim_end_matches(".gz").trim_end_matches(".zst"));
+    let stem = name.file_stem().filter(|_| !input.is_dir()).unwrap_or(name.as_os_str());
+    format!("{}.{extension}", stem.to_string_lossy().trim_start_matches('/')).into()
+}
+
 /// An output that is being written. A file gets its name only in [`Output::finish`].
 pub struct Output<'a> {
     context: &'a Context,

@@ -1,6 +1,5 @@
 //! The traces of one report, opened when they are needed.
 
-use std::cmp::Reverse;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -8,7 +7,6 @@ use rayon::prelude::*;
 
 use crate::analysis::outcome::{self, Status};
 use crate::analysis::summary::{Request, Runs, TraceSummary};
-use crate::analysis::why::Casualty;
 use crate::cli::context::{Choice, Context};
 use crate::render::report::Index;
 use crate::scan::{Progress, find_pool};
@@ -77,11 +75,7 @@ impl Library {
                 _ if !choice.admits(&trace) => Some(choice.no_such_process(trace.path())),
                 pool => pool.err(),
             };
-            // As in `why`, the first to run out of memory counts: the others often only follow it.
-            let casualty = Casualty::of(&trace).filter(|casualty| casualty.status == Status::Oom);
-            let first =
-                casualty.map(|casualty| Reverse((casualty.unix_us.is_none(), casualty.unix_us)));
-            let rank = (refusal.is_none(), first, outcome::interest(&trace, None));
+            let rank = (refusal.is_none(), outcome::interest(&trace, None));
             Ok((summarize(&trace), rank, refusal))
         };
         let surveys: Vec<Result<_>> = context.with_progress("Reading", |progress| {

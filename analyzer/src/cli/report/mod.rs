@@ -8,9 +8,10 @@ use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
-use super::context::{Choice, Context};
+use super::context::{Choice, Context, default_output};
 use crate::analysis::report::{Detail, View};
 use crate::render::report::{self as render, Document, Index, Packed, VIEWS_BYTES};
+use crate::render::text::file_name;
 use crate::{Result, units};
 use library::Library;
 
@@ -48,13 +49,13 @@ pub struct Args {
 
 pub fn run(args: &Args, context: &Context) -> Result<()> {
     let paths = context.expand(&args.inputs)?;
-    let names: Vec<String> = args.inputs.iter().map(|input| file_name(input)).collect();
+    let names: Vec<String> = args.inputs.iter().map(file_name).collect();
     let title = args.title.clone().unwrap_or_else(|| names.join(", "));
     if args.serve {
         let listener = serve::listen(args.port.unwrap_or(0))?;
         return serve::run(listener, &Library::open(title, paths, &args.choice, context)?, context);
     }
-    let path = args.output.clone().unwrap_or_else(|| default_output(&args.inputs[0]));
+    let path = args.output.clone().unwrap_or_else(|| default_output(&args.inputs[0], "html"));
     let output = context.create(&path)?;
     let library = Library::open(title, paths, &args.choice, context)?;
     output.finish_with(page(&library, context)?.as_bytes())?;
@@ -70,20 +71,6 @@ pub fn write(traces: &[PathBuf], path: &Path, context: &Context) -> Result<()> {
     let title = file_name(path.parent().unwrap_or(path));
     let library = Library::open_quietly(title, traces.to_vec(), &Choice::default(), context)?;
     context.create(path)?.finish_with(page(&library, context)?.as_bytes())
-}
-
-fn file_name(path: &Path) -> String {
-    let path = if path.file_name().is_none() { path.canonicalize().ok() } else { None }
-        .unwrap_or_else(|| path.to_owned());
-    path.file_name().map_or("report".into(), |name| name.to_string_lossy().into_owned())
-}
-
-fn default_output(input: &Path) -> PathBuf {
-    let name = file_name(input);
-    let name =
-        if name == "-" { "report" } else { name.trim_end_matches(".gz").trim_end_matches(".zst") };
-    let stem = Path::new(name).file_stem().filter(|_| !input.is_dir());
-    format!("{}.html", stem.map_or(name.into(), |stem| stem.to_string_lossy())).into()
 }
 
 /// The run and the pool of each view: the one to open with, that run's other pools, every run's

@@ -100,16 +100,11 @@ impl Canvas {
     }
 
     /// Writes a legend in rows 30 pixels apart, from `at` to the canvas's right margin. Returns
-    /// the height of its last row.
-    pub fn legend<S: AsRef<str>>(&mut self, at: Point, entries: &[(Swatch, S)]) -> f64 {
-        self.legend_end(at, entries).1
-    }
-
-    /// Like [`Canvas::legend`], but returns where a further entry would begin.
-    pub fn legend_end<S: AsRef<str>>(&mut self, at: Point, entries: &[(Swatch, S)]) -> Point {
+    /// where a further entry would begin.
+    pub fn legend<S: AsRef<str>>(&mut self, at: Point, entries: &[(Swatch, S)]) -> Point {
         let (mut x, mut y) = at;
         for (swatch, label) in entries {
-            let label = TextStyle::SMALL.fit(label.as_ref(), 640.0);
+            let label = TextStyle::SMALL.fit(label.as_ref(), 900.0);
             let swatch_width = if matches!(swatch, Swatch::Line(_)) { 36.0 } else { 18.0 };
             let width = swatch_width + 9.0 + TextStyle::SMALL.width(&label);
             if x > at.0 && x + width > self.width() - 40.0 {

@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use plotters::prelude::{DrawingBackend, SVGBackend};
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 use plotters::style::{Color as _, FontDesc, FontStyle, FontTransform};
@@ -98,27 +99,6 @@ fn write_image(raster: &Raster, out: &mut dyn Write) -> io::Result<()> {
     writeln!(
         out,
         r#"<image x="{x}" y="{y}" width="{width}" height="{height}" xlink:href="data:image/png;base64,{}"/>"#,
-        base64(&png)
+        BASE64_STANDARD.encode(png)
     )
-}
-
-fn base64(bytes: &[u8]) -> String {
-    const DIGITS: &[u8] = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-    let mut text = String::new();
-    for group in bytes.chunks(3) {
-        let bits = (0..3).fold(0, |bits, i| bits << 8 | usize::from(*group.get(i).unwrap_or(&0)));
-        let digit =
-            |i: usize| if i <= group.len() { DIGITS[bits >> (18 - 6 * i) & 63] } else { b'=' };
-        text.extend((0..4).map(|i| char::from(digit(i))));
-    }
-    text
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn base64_pads_its_last_group() {
-        let encoded = ["foo", "foob", "fooba"].map(|text| super::base64(text.as_bytes()));
-        assert_eq!(encoded, ["Zm9v", "Zm9vYg==", "Zm9vYmE="]);
-    }
 }

@@ -4,7 +4,7 @@ use crate::analysis::chart::{Chart, Level, Slice};
 use crate::render::canvas::{Canvas, Color, Panel, Point, Stroke};
 
 pub(super) const ALLOCATED: Stroke = Stroke::solid(Color::BLUE, 2.5);
-pub(super) const RESERVED: Stroke = Stroke::dashed(Color::RED, 2.5);
+pub const RESERVED: Stroke = Stroke::dashed(Color::RED, 2.5);
 
 /// The outline of a total: along its highest values, and along its lowest.
 struct Envelope {

@@ -1,6 +1,7 @@
 //! What is pointed out along the x axis: phases, steps, marks, gaps, and where detail begins.
 
-use super::{LabelRow, area};
+use super::area;
+use super::labels::Labels;
 use crate::analysis::chart::{Band, Landmarks};
 use crate::render::canvas::{Anchor, Canvas, Color, Panel, Rect, Stroke, Swatch, TextStyle};
 use crate::units;
@@ -14,6 +15,9 @@ const HOLE: Color = Color::hex(0xbdbdbd);
 const MARK: Stroke = Stroke::dotted(Color::MUTED, 1.5);
 /// With more marks than this, each gets a notch in place of a line.
 const MOST_MARK_LINES: usize = 40;
+const MOST_LABEL_ROWS: usize = 5;
+const FLAG: TextStyle = TextStyle::new(18.0);
+const FLAG_INSET: f64 = 9.0;
 
 /// The strip of steps and phases above a chart.
 pub(super) struct Strip<'a> {
@@ -120,38 +124,72 @@ pub(super) fn draw_outline(canvas: &mut Canvas, panel: &Panel, bottom: f64, land
     }
 }
 
-/// Draws gaps, marks and the start of detail, from the top of `panel` down to `bottom`.
-pub(super) fn draw(
-    canvas: &mut Canvas,
-    panel: &Panel,
-    bottom: f64,
-    landmarks: &Landmarks,
-    rows: &mut [LabelRow],
-) {
-    let (top, style) = (panel.area.top, TextStyle::new(17.0));
-    let mut labels = Vec::new();
-    if let Some(x) = landmarks.detail_begins.map(|x| panel.x_pixel(x as f64)) {
-        canvas.line([(x, top), (x, bottom)], Stroke::solid(Color::BROWN, 2.0));
-        labels.push((x, "detail begins".to_owned(), style.color(Color::BROWN).bold()));
-    }
-    for hole in &landmarks.holes {
-        let (left, right) = (panel.x_pixel(hole.from as f64), panel.x_pixel(hole.to as f64));
-        let right = right.max(left + 3.0);
-        canvas.rect(Rect { left, top, right, bottom }, HOLE.alpha(0.9));
-        let lost =
-            hole.events.map_or("events".to_owned(), |events| units::counted(events, "event"));
-        let cause = if hole.is_damage { "damaged" } else { "gap" };
-        labels.push((right, format!("{cause}: {lost} lost"), style));
-    }
-    for (x, name) in &landmarks.marks {
-        let x = panel.x_pixel(*x as f64);
-        if landmarks.marks.len() <= MOST_MARK_LINES {
-            canvas.line([(x, top), (x, bottom)], MARK);
+/// Gaps, marks and the start of detail, with their labels. They are placed before the panel is
+/// sized, so that its data can keep clear of them.
+pub(super) struct Flags<'a> {
+    landmarks: &'a Landmarks,
+    labels: Labels,
+    /// For each mark, how far below the first row its label is, if it has one.
+    drops: Vec<Option<f64>>,
+}
+
+impl<'a> Flags<'a> {
+    /// `first` are labels that go before all others.
+    pub fn new(
+        landmarks: &'a Landmarks,
+        ruler: &Panel,
+        first: impl IntoIterator<Item = (u64, String, TextStyle)>,
+    ) -> Flags<'a> {
+        let is_crowded = landmarks.marks.len() + landmarks.holes.len() > MOST_MARK_LINES;
+        let mut labels = Labels::new(if is_crowded { 1 } else { MOST_LABEL_ROWS });
+        let mut place =
+            |x: u64, text: &str, style| labels.place(ruler.x_pixel(x as f64), text, style);
+        for (x, text, style) in first {
+            place(x, &text, style);
         }
-        canvas.polygon([(x - 5.0, top), (x + 5.0, top), (x, top + 8.0)], Color::MUTED);
-        labels.push((x, style.fit(name, 320.0), style.color(Color::hex(0x444444))));
+        if let Some(x) = landmarks.detail_begins {
+            place(x, "detail begins", FLAG.color(Color::BROWN).bold());
+        }
+        for hole in &landmarks.holes {
+            let lost =
+                hole.events.map_or("events".into(), |events| units::counted(events, "event"));
+            let cause = if hole.is_damage { "damaged" } else { "gap" };
+            place(hole.to, &format!("{cause}: {lost} lost"), FLAG);
+        }
+        let drops = landmarks.marks.iter().map(|(x, name)| place(*x, name, FLAG)).collect();
+        Flags { landmarks, labels, drops }
     }
-    for (x, text, style) in labels {
-        rows.iter_mut().any(|row| row.put(canvas, x, &text, style));
+
+    /// The room to leave free at the top of the panel.
+    pub fn height(&self) -> f64 {
+        self.labels.height() + 2.0 * FLAG_INSET
+    }
+
+    /// Says so if some marks are drawn without their names.
+    pub fn omission(&self) -> Option<String> {
+        let unnamed = self.drops.iter().filter(|drop| drop.is_none()).count() as u64;
+        (unnamed > 0).then(|| format!("no room to name {}", units::counted(unnamed, "mark")))
+    }
+
+    /// Draws from the top of `panel` down to `bottom`.
+    pub fn draw(&self, canvas: &mut Canvas, panel: &Panel, bottom: f64) {
+        let (top, Landmarks { marks, holes, detail_begins, .. }) = (panel.area.top, self.landmarks);
+        if let Some(x) = detail_begins.map(|x| panel.x_pixel(x as f64)) {
+            canvas.line([(x, top), (x, bottom)], Stroke::solid(Color::BROWN, 2.0));
+        }
+        for hole in holes {
+            let (left, right) = (panel.x_pixel(hole.from as f64), panel.x_pixel(hole.to as f64));
+            canvas.rect(Rect { left, top, right: right.max(left + 3.0), bottom }, HOLE.alpha(0.9));
+        }
+        for ((x, _), drop) in marks.iter().zip(&self.drops) {
+            // A line begins at its own label, so that it is not taken for that of one above.
+            let x = panel.x_pixel(*x as f64);
+            let top = top + drop.map_or(0.0, |drop| drop + FLAG_INSET + 4.0);
+            if marks.len() <= MOST_MARK_LINES {
+                canvas.line([(x, top), (x, bottom)], MARK);
+            }
+            canvas.polygon([(x - 5.0, top), (x + 5.0, top), (x, top + 9.0)], Color::MUTED);
+        }
+        self.labels.draw(canvas, top + FLAG_INSET);
     }
 }

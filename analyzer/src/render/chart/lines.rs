@@ -2,8 +2,9 @@
 
 use std::cmp::Reverse;
 
-use super::landmarks::{self, Strip};
-use super::{BOTTOM, Heading, LEFT, LEGEND_Y, LabelRow, area, draw_line, x_axis, x_title};
+use super::labels::Labels;
+use super::landmarks::{Flags, Strip};
+use super::{BOTTOM, Heading, area, draw_line, highest, legend, x_axis, x_title};
 use crate::analysis::chart::{Contender, Line, LineChart, Overlay, XAxis};
 use crate::render::canvas::{Axis, Canvas, Color, Panel, Stroke, Swatch, TextStyle};
 use crate::units;
@@ -19,19 +20,19 @@ const COLORS: [Color; 8] = [
     Color::PINK,
     Color::OLIVE,
 ];
+const PANEL_HEIGHT: f64 = 900.0;
+const PEAK_ROOM: f64 = 44.0;
 const CROWD: Stroke = Stroke::solid(Color::hex(0xa9b8c6), 1.5);
 
-fn highest(line: &Line) -> u64 {
-    line.points.iter().map(|point| point.1).max().unwrap_or(0)
-}
-
-fn size_axis<'a>(lines: impl Iterator<Item = &'a Line>, logarithmic: bool) -> Axis {
+/// Leaves about `headroom` pixels free above the lines, and room for the peak's label below those.
+fn size_axis<'a>(lines: impl Iterator<Item = &'a Line>, logarithmic: bool, headroom: f64) -> Axis {
     let sizes = lines.flat_map(|line| &line.points).map(|point| point.1).filter(|&bytes| bytes > 0);
     let (least, most) = sizes.fold((u64::MAX, 1), |(least, most), b| (least.min(b), most.max(b)));
+    let (least, factor) = (least.min(most), PANEL_HEIGHT / (PANEL_HEIGHT - headroom - PEAK_ROOM));
     if logarithmic {
-        Axis::log_sizes(least.min(most), most)
+        Axis::log_sizes(least, (least as f64 * (most as f64 / least as f64).powf(factor)) as u64)
     } else {
-        Axis::sizes(0.0, most as f64 * 1.14)
+        Axis::sizes(0.0, most as f64 * factor)
     }
 }
 
@@ -45,14 +46,16 @@ pub fn line_chart(chart: &LineChart, heading: &Heading, logarithmic: bool) -> Ca
         })
         .collect();
 
-    let mut canvas = heading.canvas([units::counted(chart.points as u64, "point")]);
-    let y = size_axis(lines.iter().map(|line| line.0), logarithmic);
-    let mut panel = Panel::new(area(0.0, BOTTOM), x_axis(&chart.timeline), y);
+    let mut panel = Panel::new(area(0.0, BOTTOM), x_axis(&chart.timeline), Axis::plain(0.0, 1.0));
+    let flags = Flags::new(&chart.landmarks, &panel, []);
+    panel.y = size_axis(lines.iter().map(|line| line.0), logarithmic, flags.height());
+    let points = units::counted(chart.points as u64, "point");
+    let mut canvas = heading.canvas([points].into_iter().chain(flags.omission()));
     let strip = Strip::new(&chart.landmarks, &panel);
-    let mut legend: Vec<_> =
+    let mut entries: Vec<_> =
         lines.iter().map(|(line, stroke)| (Swatch::Line(*stroke), line.name.clone())).collect();
-    legend.extend(strip.legend(&panel));
-    panel.area.top = canvas.legend((LEFT, LEGEND_Y), &legend) + 26.0 + strip.height();
+    entries.extend(strip.legend(&panel));
+    panel.area.top = legend(&mut canvas, &entries) + strip.height();
 
     panel.draw_grid(&mut canvas);
     strip.draw(&mut canvas, &panel);
@@ -66,8 +69,7 @@ pub fn line_chart(chart: &LineChart, heading: &Heading, logarithmic: bool) -> Ca
         );
     }
     lines.iter().rev().for_each(|(line, stroke)| draw_line(&mut canvas, &panel, line, *stroke));
-    let mut rows = [22.0, 48.0].map(|offset| LabelRow::new(panel.area.top + offset));
-    landmarks::draw(&mut canvas, &panel, BOTTOM, &chart.landmarks, &mut rows);
+    flags.draw(&mut canvas, &panel, BOTTOM);
     if let Some((main, stroke)) = lines.first() {
         draw_peak(&mut canvas, &panel, main, "Peak", stroke.color);
     }
@@ -86,7 +88,7 @@ fn draw_peak(canvas: &mut Canvas, panel: &Panel, line: &Line, name: &str, color:
     canvas.circle((x, y), 8.0, Color::WHITE);
     canvas.circle((x, y), 6.0, color);
     let text = format!("{name} {}", units::size(bytes));
-    LabelRow::new(y - 22.0).put(canvas, x, &text, TextStyle::SMALL.bold().color(color));
+    Labels::draw_one(canvas, (x, y - 22.0), &text, TextStyle::SMALL.bold().color(color));
 }
 
 pub fn overlay_chart(overlay: &Overlay, heading: &Heading, logarithmic: bool) -> Canvas {
@@ -112,15 +114,18 @@ pub fn overlay_chart(overlay: &Overlay, heading: &Heading, logarithmic: bool) ->
         .collect();
 
     let entry = |(contender, stroke): (&&Contender, &Stroke)| {
-        let notes = [(contender.is_outlier, ", outlier"), (contender.failed, ", failed")];
+        let notes = [(contender.is_outlier, ", outlier"), (contender.failed, ", failed at ×")];
         let notes: String = notes.into_iter().filter(|note| note.0).map(|note| note.1).collect();
         let name = TextStyle::SMALL.fit(&contender.line.name, 380.0);
-        (Swatch::Line(*stroke), format!("{name} ({}{notes})", units::size(contender.peak_bytes)))
+        (
+            Swatch::Line(*stroke),
+            format!("{name} (peak {}{notes})", units::size(contender.peak_bytes)),
+        )
     };
-    let mut legend: Vec<_> = named.iter().zip(&strokes).map(entry).collect();
+    let mut entries: Vec<_> = named.iter().zip(&strokes).map(entry).collect();
     let noun = if overlay.are_ranks { "rank" } else { "trace" };
     if !crowd.is_empty() {
-        legend.push((
+        entries.push((
             Swatch::Line(CROWD),
             units::counted(crowd.len() as u64, &format!("other {noun}")),
         ));
@@ -135,17 +140,25 @@ pub fn overlay_chart(overlay: &Overlay, heading: &Heading, logarithmic: bool) ->
         format!("pool {}", Vec::from_iter(pools).join(", ")),
         if with_gaps > 0 { format!("events are missing in {with_gaps}") } else { String::new() },
     ]);
-    let top = canvas.legend((LEFT, LEGEND_Y), &legend) + 26.0;
-    let y = size_axis(order.iter().map(|contender| &contender.line), logarithmic);
+    let top = legend(&mut canvas, &entries);
+    let y = size_axis(order.iter().map(|contender| &contender.line), logarithmic, 0.0);
     let panel = Panel::new(area(top, BOTTOM), x_axis(&overlay.timeline), y);
     panel.draw_grid(&mut canvas);
     let styled = named.iter().zip(strokes.iter().copied());
     let (outliers, others): (Vec<_>, Vec<_>) = styled.clone().partition(|(c, _)| c.is_outlier);
-    for (contender, stroke) in
-        crowd.iter().map(|contender| (contender, CROWD)).chain(others).chain(outliers)
+    for (contender, stroke) in crowd
+        .iter()
+        .map(|contender| (contender, CROWD))
+        .chain(others)
+        .chain(outliers.into_iter().rev())
     {
         let points = contender.line.points.iter();
         canvas.line(points.map(|&(x, bytes)| panel.at(x as f64, bytes as f64)), stroke);
+    }
+    for (contender, stroke) in styled.clone().filter(|(contender, _)| contender.failed) {
+        if let Some(&(x, bytes)) = contender.line.points.last() {
+            canvas.cross(panel.at(x as f64, bytes as f64), 9.0, stroke.color);
+        }
     }
     if let Some((top, stroke)) = styled.max_by_key(|(contender, _)| contender.peak_bytes) {
         draw_peak(&mut canvas, &panel, &top.line, &format!("{}:", top.line.name), stroke.color);

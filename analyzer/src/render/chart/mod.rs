@@ -1,15 +1,17 @@
-//! Draws the paired chart, and the charts of plain lines.
+//! Draws the paired chart and the charts of plain lines, and lays out the page of every chart.
 
 mod curves;
+mod labels;
 mod landmarks;
 mod lines;
 mod paired;
 mod requests;
 
+pub(super) use curves::RESERVED;
 pub use lines::{line_chart, overlay_chart};
 pub use paired::paired_chart;
 
-use super::canvas::{Anchor, Axis, Canvas, Color, Panel, Rect, Stroke, TextStyle};
+use super::canvas::{Axis, Canvas, Color, Panel, Rect, Stroke, Swatch, TextStyle};
 use crate::analysis::chart::{Line, Timeline, XAxis};
 
 const WIDTH: u32 = 1920;
@@ -19,7 +21,10 @@ const RIGHT: f64 = 1880.0;
 /// The room between the frame and the first or last event.
 const PADDING: f64 = 14.0;
 const LEGEND_Y: f64 = 122.0;
-const BOTTOM: f64 = 1104.0;
+pub(super) const BOTTOM: f64 = 1104.0;
+const BELOW_LEGEND: f64 = 26.0;
+const FAILURE: Color = Color::hex(0xb5007a);
+pub(super) const CAPACITY: Stroke = Stroke::dotted(Color::INK, 2.0);
 const NOTE_HEIGHT: f64 = 24.0;
 const NOTE: TextStyle = TextStyle::new(17.0).color(Color::MUTED);
 
@@ -32,7 +37,7 @@ pub struct Heading {
 }
 
 impl Heading {
-    fn canvas(&self, more: impl IntoIterator<Item = String>) -> Canvas {
+    pub(super) fn canvas(&self, more: impl IntoIterator<Item = String>) -> Canvas {
         let mut canvas = Canvas::new(WIDTH, HEIGHT);
         let details = more.into_iter().chain(self.details.iter().cloned());
         let details: Vec<String> = details.filter(|detail| !detail.is_empty()).collect();
@@ -58,8 +63,17 @@ fn x_title(timeline: &Timeline) -> &'static str {
     }
 }
 
-fn area(top: f64, bottom: f64) -> Rect {
+/// Writes the legend below the heading. Returns the height at which a panel may begin.
+pub(super) fn legend<S: AsRef<str>>(canvas: &mut Canvas, entries: &[(Swatch, S)]) -> f64 {
+    canvas.legend((LEFT, LEGEND_Y), entries).1 + BELOW_LEGEND
+}
+
+pub(super) fn area(top: f64, bottom: f64) -> Rect {
     Rect { left: LEFT, top, right: RIGHT, bottom }
+}
+
+fn highest(line: &Line) -> u64 {
+    line.points.iter().map(|point| point.1).max().unwrap_or(0)
 }
 
 fn draw_line(canvas: &mut Canvas, panel: &Panel, line: &Line, stroke: Stroke) {
@@ -67,39 +81,5 @@ fn draw_line(canvas: &mut Canvas, panel: &Panel, line: &Line, stroke: Stroke) {
     canvas.line(points.clone(), stroke);
     if line.points.len() <= 60 && !line.is_limit {
         points.for_each(|point| canvas.circle(point, stroke.width + 2.0, stroke.color));
-    }
-}
-
-/// A row of labels that never overlap: one that has no room is left out.
-struct LabelRow {
-    y: f64,
-    taken: Vec<(f64, f64)>,
-}
-
-impl LabelRow {
-    fn new(y: f64) -> LabelRow {
-        LabelRow { y, taken: Vec::new() }
-    }
-
-    /// Writes `text` to the right of `x`, or else to its left. False if there is no room.
-    fn put(&mut self, canvas: &mut Canvas, x: f64, text: &str, style: TextStyle) -> bool {
-        let text = style.fit(text, 760.0);
-        let width = style.width(&text);
-        let is_free = |&(from, to): &(f64, f64)| {
-            LEFT < from
-                && to < RIGHT
-                && self.taken.iter().all(|other| to < other.0 || other.1 < from)
-        };
-        let Some((from, to)) =
-            [(x, x + width + 18.0), (x - width - 18.0, x)].into_iter().find(is_free)
-        else {
-            return false;
-        };
-        self.taken.push((from, to));
-        let half = style.size * 0.65;
-        let ground = Rect::between((from + 5.0, self.y - half), (to - 5.0, self.y + half));
-        canvas.rect(ground, Color::WHITE.alpha(0.85));
-        canvas.text((from + 9.0, self.y), &text, style.anchor(Anchor::Start));
-        true
     }
 }

@@ -1,9 +1,10 @@
 //! The paired chart: requests grow upward and the pool's totals downward, from one zero line.
 
-use super::landmarks::{self, Strip};
+use super::labels::Labels;
+use super::landmarks::{self, Flags, Strip};
 use super::{
-    BOTTOM, HEIGHT, Heading, LEFT, LEGEND_Y, LabelRow, NOTE, NOTE_HEIGHT, RIGHT, area, curves,
-    draw_line, requests, x_axis, x_title,
+    BELOW_LEGEND, BOTTOM, CAPACITY, FAILURE, HEIGHT, Heading, LEFT, LEGEND_Y, NOTE, NOTE_HEIGHT,
+    RIGHT, area, curves, draw_line, highest, requests, x_axis, x_title,
 };
 use crate::analysis::chart::{Chart, ChartPeak, Line, Requests, XAxis};
 use crate::render::canvas::{Anchor, Axis, Canvas, Color, Panel, Stroke, Swatch, TextStyle};
@@ -11,31 +12,34 @@ use crate::units;
 
 /// The lower panel's share of the two.
 const POOL_SHARE: f64 = 0.44;
-/// Room that the data leaves free for labels, at the far end of each panel.
-const HEADROOM: f64 = 46.0;
-const FAILURE: Color = Color::hex(0xb5007a);
-const CAPACITY: Stroke = Stroke::dotted(Color::INK, 2.0);
+/// Room that the curves leave free for the peak's label.
+const PEAK_ROOM: f64 = 46.0;
+/// With more failures than this, each is a cross alone.
+const MOST_FAILURE_LINES: usize = 20;
+const MOST_FAILURE_LABELS: usize = 3;
 const SAMPLE_COLORS: [Color; 4] = [Color::ORANGE, Color::PURPLE, Color::BROWN, Color::OLIVE];
 
 pub fn paired_chart(chart: &Chart, heading: &Heading) -> Canvas {
-    let mut canvas = heading.canvas(counts(chart));
     let x = x_axis(&chart.timeline);
     let ruler = Panel::new(area(0.0, 0.0), x.clone(), Axis::plain(0.0, 1.0));
     let strip = Strip::new(&chart.landmarks, &ruler);
+    let flags = Flags::new(&chart.landmarks, &ruler, failure_labels(chart));
     let limits = Limits::of(chart);
+    let mut canvas = heading.canvas(counts(chart).into_iter().chain(flags.omission()));
 
     let entries = [legend(chart, &limits), strip.legend(&ruler)].concat();
-    let (legend_end, mut legend_y) = canvas.legend_end((LEFT, LEGEND_Y), &entries);
+    let (legend_end, mut legend_y) = canvas.legend((LEFT, LEGEND_Y), &entries);
     if let Requests::Density(density) = &chart.requests {
         legend_y += if legend_end > RIGHT - requests::KEY_ROOM { 30.0 } else { 0.0 };
         requests::draw_key(&mut canvas, legend_y, density);
     }
     let notes = notes(chart);
-    let top = legend_y + 26.0 + strip.height();
+    let top = legend_y + BELOW_LEGEND + strip.height();
     let bottom = BOTTOM - notes.len() as f64 * NOTE_HEIGHT;
     let zero = (bottom - (bottom - top) * POOL_SHARE).round();
-    let upper = Panel::new(area(top, zero), x.clone(), request_axis(chart, zero - top));
-    let pool_axis = with_headroom(limits.most_bytes, bottom - zero);
+    let request_axis = request_axis(chart, zero - top, flags.height());
+    let upper = Panel::new(area(top, zero), x.clone(), request_axis);
+    let pool_axis = with_headroom(limits.most_bytes, bottom - zero, PEAK_ROOM);
     let lower = Panel { inverted: true, ..Panel::new(area(zero, bottom), x, pool_axis) };
 
     landmarks::draw_outline(&mut canvas, &upper, bottom, &chart.landmarks);
@@ -43,9 +47,8 @@ pub fn paired_chart(chart: &Chart, heading: &Heading) -> Canvas {
     strip.draw(&mut canvas, &upper);
     draw_totals(&mut canvas, &lower, chart, &limits);
     draw_requests(&mut canvas, &upper, chart);
-    let mut rows = [LabelRow::new(top + 22.0)];
-    draw_failures(&mut canvas, &upper, bottom, chart, &mut rows[0]);
-    landmarks::draw(&mut canvas, &upper, bottom, &chart.landmarks, &mut rows);
+    draw_failures(&mut canvas, &upper, bottom, chart);
+    flags.draw(&mut canvas, &upper, bottom);
 
     let sizes = if chart.has_request_sizes { "Request size" } else { "Block size" };
     upper.draw_y_axis(
@@ -73,7 +76,6 @@ struct Limits<'a> {
 
 impl Limits<'_> {
     fn of(chart: &Chart) -> Limits<'_> {
-        let highest = |line: &Line| line.points.iter().map(|point| point.1).max().unwrap_or(0);
         let levels = chart
             .slices
             .iter()
@@ -119,11 +121,12 @@ fn legend(chart: &Chart, limits: &Limits) -> Vec<(Swatch, String)> {
     let has_reserved = chart.slices.iter().any(|slice| slice.reserved.is_some())
         || chart.opening.is_some_and(|totals| totals.reserved_bytes.is_some());
     let request = if is_dense { Swatch::Patch(Color::GREEN) } else { Swatch::Dot(Color::GREEN) };
+    let capacity = limits.capacity_bytes.map(|bytes| format!("Capacity, {}", units::size(bytes)));
     let entries = [
         Some((request, if chart.has_request_sizes { "Request size" } else { "Block size" })),
         Some((Swatch::Line(curves::ALLOCATED), "Allocated")),
         has_reserved.then_some((Swatch::Line(curves::RESERVED), "Reserved")),
-        limits.capacity_bytes.map(|_| (Swatch::Line(CAPACITY), "Capacity")),
+        capacity.as_deref().map(|name| (Swatch::Line(CAPACITY), name)),
         chart.failures.first().map(|_| (Swatch::Cross(FAILURE), "Failed allocation")),
     ];
     let samples =
@@ -149,18 +152,18 @@ fn notes(chart: &Chart) -> Vec<&'static str> {
     chart.caveat.into_iter().chain(summarized).collect()
 }
 
-fn with_headroom(most_bytes: u64, height: f64) -> Axis {
+fn with_headroom(most_bytes: u64, height: f64, headroom: f64) -> Axis {
     if most_bytes == 0 {
         return Axis::plain(0.0, 1.0);
     }
-    let mut axis = Axis::sizes(0.0, most_bytes as f64 * height / (height - HEADROOM));
+    let mut axis = Axis::sizes(0.0, most_bytes as f64 * height / (height - headroom));
     // A tick at the very end would run into what lies beyond the panel.
-    let room = most_bytes as f64 * (height - 12.0) / (height - HEADROOM);
+    let room = most_bytes as f64 * (height - 12.0) / (height - headroom);
     axis.ticks.retain(|tick| tick.value <= room);
     axis
 }
 
-fn request_axis(chart: &Chart, height: f64) -> Axis {
+fn request_axis(chart: &Chart, height: f64, headroom: f64) -> Axis {
     let failed = chart.failures.iter().filter_map(|failure| failure.request_bytes);
     let (least, most) = chart
         .request_range_bytes
@@ -169,10 +172,10 @@ fn request_axis(chart: &Chart, height: f64) -> Axis {
     // An absurd request that failed would flatten all the others.
     let most = failed.filter(|&bytes| bytes / 4 <= most).fold(most, u64::max);
     if !chart.log_sizes || most == 0 {
-        return with_headroom(most, height);
+        return with_headroom(most, height, headroom);
     }
-    let headroom = (most as f64 / least.max(1) as f64).powf(0.05).max(1.0);
-    Axis::log_sizes(least, (most as f64 * headroom) as u64)
+    let factor = (most as f64 / least.max(1) as f64).powf(headroom / height).max(1.0);
+    Axis::log_sizes(least, (most as f64 * factor) as u64)
 }
 
 fn draw_totals(canvas: &mut Canvas, lower: &Panel, chart: &Chart, limits: &Limits) {
@@ -202,33 +205,25 @@ fn draw_requests(canvas: &mut Canvas, upper: &Panel, chart: &Chart) {
     }
 }
 
-fn draw_failures(
-    canvas: &mut Canvas,
-    upper: &Panel,
-    bottom: f64,
-    chart: &Chart,
-    labels: &mut LabelRow,
-) {
+fn draw_failures(canvas: &mut Canvas, upper: &Panel, bottom: f64, chart: &Chart) {
     let top = upper.area.top;
     for failure in &chart.failures {
         let x = upper.x_pixel(failure.x as f64);
-        if chart.failures.len() <= 20 {
+        if chart.failures.len() <= MOST_FAILURE_LINES {
             canvas.line([(x, top), (x, bottom)], Stroke::solid(FAILURE.alpha(0.6), 1.5));
         }
         let y = failure.request_bytes.map_or(top, |bytes| upper.y_pixel(bytes as f64));
         canvas.cross((x, y.max(top + 10.0)), 8.0, FAILURE);
     }
-    // The last failure is most often the one that mattered, so it gets its label first.
-    for failure in chart.failures.iter().rev().take(20) {
+}
+
+/// The last failure is most often the one that mattered, so it comes first.
+fn failure_labels(chart: &Chart) -> impl Iterator<Item = (u64, String, TextStyle)> {
+    chart.failures.iter().rev().take(MOST_FAILURE_LABELS).map(|failure| {
         let size = failure.request_bytes.map(|bytes| format!(": {}", units::size(bytes)));
         let text = format!("Failed{}", size.unwrap_or_default());
-        labels.put(
-            canvas,
-            upper.x_pixel(failure.x as f64),
-            &text,
-            TextStyle::SMALL.bold().color(FAILURE),
-        );
-    }
+        (failure.x, text, TextStyle::SMALL.bold().color(FAILURE))
+    })
 }
 
 fn draw_peak(canvas: &mut Canvas, lower: &Panel, chart: &Chart, peak: &ChartPeak) {
@@ -246,5 +241,5 @@ fn draw_peak(canvas: &mut Canvas, lower: &Panel, chart: &Chart, peak: &ChartPeak
     canvas.line([(x, y), (x, label_y + 10.0)], Stroke::solid(ink, 1.5));
     canvas.circle((x, y), 8.0, Color::WHITE);
     canvas.circle((x, y), 6.0, ink);
-    LabelRow::new(label_y).put(canvas, x, &text, TextStyle::SMALL.bold().color(ink));
+    Labels::draw_one(canvas, (x, label_y), &text, TextStyle::SMALL.bold().color(ink));
 }

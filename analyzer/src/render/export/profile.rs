@@ -70,7 +70,7 @@ impl Profile {
         let stacks = Stacks::resolve(trace, weights.stack_ids());
         remarks.extend_from_slice(stacks.remarks());
         Ok(Profile {
-            trace: trace.path().file_name().unwrap_or_default().to_string_lossy().into_owned(),
+            trace: crate::render::text::file_name(trace.path()),
             pool: trace.meta().pool(pool).map(|pool| pool.name.clone()).unwrap_or_default(),
             description,
             remarks,

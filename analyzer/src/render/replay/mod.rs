@@ -4,31 +4,10 @@ mod chart;
 
 pub use chart::chart;
 
-use super::text::Table;
+use super::text::{Table, paragraph};
 use crate::replay::caching::MIB;
 use crate::replay::{Comparison, Fidelity, Trial, Trust};
 use crate::units::{count, counted, percent, size};
-
-const WIDTH: usize = 100;
-
-/// Breaks a paragraph into lines. The first starts with `lead`, and the others line up after it.
-pub(super) fn paragraph(lead: &str, text: &str) -> String {
-    let (mut out, indent) = (lead.to_owned(), lead.chars().count());
-    let mut column = indent;
-    for word in super::text::terminal(text).split(' ').filter(|word| !word.is_empty()) {
-        let length = word.chars().count();
-        if column > indent && column + 1 + length > WIDTH {
-            out += &format!("\n{:indent$}", "");
-            column = indent;
-        } else if column > indent {
-            out.push(' ');
-            column += 1;
-        }
-        out += word;
-        column += length;
-    }
-    out + "\n"
-}
 
 /// The fidelity in a sentence, and what lowers the trust in a list.
 pub(super) fn trust(fidelity: &Fidelity) -> String {
@@ -97,7 +76,8 @@ pub fn text(comparison: &Comparison) -> String {
         ]);
     }
     out += &format!("\n{}", table.without_empty_columns());
-    conclusion(comparison).map_or(out.clone(), |text| out + "\n" + &paragraph("", &text))
+    out.extend(conclusion(comparison).map(|text| format!("\n{}", paragraph("", &text))));
+    out
 }
 
 /// Settings differ by a percent or two, which three digits of GiB would hide.

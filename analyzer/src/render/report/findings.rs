@@ -10,11 +10,14 @@ use crate::analysis::top::By;
 use crate::analysis::trend::{Trend, Verdict};
 use crate::analysis::why::{Cause, Oom, Why};
 use crate::render::summary::unexplained_rss;
-use crate::render::text::shorten;
+use crate::render::text::{capitalized, file_name, shell_command, shorten};
+use crate::render::why::{failure, kill};
+use crate::replay::Remedy;
 use crate::units::{count, counted, duration, percent, size};
 
 const MOST_CHARS: usize = 900;
 const MOST_NAME_CHARS: usize = 100;
+const MOST_COMMAND_CHARS: usize = 160;
 const MOST_HOLDERS: usize = 2;
 const MOST_REMARKS: usize = 6;
 
@@ -41,8 +44,9 @@ impl Finding {
 pub fn of(view: &View) -> Vec<Finding> {
     let summary = &view.summary;
     let pool = summary.pools.iter().find(|pool| Some(&pool.name) == view.pool.as_ref());
-    let mut all = Vec::from_iter(ending(summary));
-    all.extend(view.why.iter().flat_map(failure));
+    let mut all = Vec::from_iter(process(summary));
+    all.push(ending(summary));
+    all.extend(view.why.iter().flat_map(explained));
     all.push(pool.map_or_else(|| without_pools(summary), |pool| peak(view, pool)));
     all.extend(view.trend.as_ref().map(trend));
     all.extend(gaps(summary));
@@ -59,8 +63,7 @@ fn name(text: &str) -> String {
 }
 
 fn sentence(text: &str) -> String {
-    let mut letters = text.trim_end_matches('.').chars();
-    letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).chain(['.']).collect()
+    capitalized(text.trim_end_matches('.')) + "."
 }
 
 fn during(step: Option<u64>, phase: Option<&str>) -> String {
@@ -70,7 +73,17 @@ fn during(step: Option<u64>, phase: Option<&str>) -> String {
     if parts.is_empty() { String::new() } else { format!(" in {}", parts.join(", ")) }
 }
 
-fn ending(summary: &TraceSummary) -> Option<Finding> {
+/// Whose memory this is, for a reader who was sent the page.
+fn process(summary: &TraceSummary) -> Option<Finding> {
+    let (program, arguments) = summary.command.split_first()?;
+    let command = shell_command(&[&[file_name(program)], arguments].concat());
+    let mut text = shorten(&command, MOST_COMMAND_CHARS).into_owned();
+    text.extend(summary.rank.map(|rank| format!(" (rank {rank})")));
+    text.extend(summary.duration_us.map(|us| format!(", recorded for {}", duration(us))));
+    Some(Finding::new("Process", text + "."))
+}
+
+fn ending(summary: &TraceSummary) -> Finding {
     let outcome = &summary.outcome;
     let when = during(outcome.failed_step, outcome.failed_phase_path.as_deref());
     let mut text = match (outcome.status, &outcome.ending) {
@@ -85,97 +98,55 @@ fn ending(summary: &TraceSummary) -> Option<Finding> {
         text += &format!(" It reported {}: “{}”.", name(error), shorten(message, 300));
     }
     text.extend(outcome.ending.iter().map(|ending| format!(" The process {ending}.")));
-    Some(Finding { is_alarm: outcome.status.is_failure(), ..Finding::new("Ending", text.trim()) })
+    Finding { is_alarm: outcome.status.is_failure(), ..Finding::new("Ending", text.trim()) }
 }
 
-fn failure(why: &Why) -> Vec<Finding> {
+fn explained(why: &Why) -> Vec<Finding> {
     if let Some(oom) = why.featured.and_then(|index| why.ooms.get(index)) {
         return vec![cause(why, oom), fix(oom)];
     }
-    let Some(kill) = why.kill.as_ref().filter(|_| why.outcome.status == Status::Oom) else {
+    let Some(kill) = why.kill.as_ref() else { return Vec::new() };
+    if kill.cause == Cause::Unknown && why.outcome.status != Status::Oom {
         return Vec::new();
-    };
-    let owner = if kill.limit_is_cgroup { "Its cgroup's limit" } else { "The machine's memory" };
-    let limit = kill.limit_bytes.map(|bytes| format!("{owner} was {}.", size(bytes)));
-    let live =
-        kill.pool.as_ref().zip(kill.live_bytes).map(|(pool, bytes)| {
-            format!("At the end, {} was live in {}.", size(bytes), name(pool))
-        });
-    let text = limit.into_iter().chain(live).collect::<Vec<_>>().join(" ");
-    Vec::from_iter((!text.is_empty()).then(|| Finding::alarm("Cause", text)))
+    }
+    let owner = if kill.limit_is_cgroup { "The cgroup's limit" } else { "The machine's memory" };
+    let mut text = kill::explanation(why, kill);
+    text.extend(kill.limit_bytes.map(|bytes| format!(" {owner} was {}.", size(bytes))));
+    vec![Finding::alarm("Cause", text)]
 }
 
 fn cause(why: &Why, oom: &Oom) -> Finding {
-    let (account, verdict) = (&oom.account, &oom.verdict);
     let mut text = format!("A request for {}", size(oom.request_bytes));
-    text.extend(account.site.iter().map(|site| format!(" by {}", name(site))));
+    text.extend(oom.account.site.iter().map(|site| format!(" by {}", name(site))));
     text += " failed";
     if why.failures > 1 {
         text += &format!(", the last of {} to do so", count(why.failures));
     }
-    let (pool, idle) = (name(&account.pool), size(account.parts.idle_bytes()));
-    let was = if verdict.cause_is_certain { "was" } else { "was probably" };
-    let demand = size(verdict.demand_bytes);
-    text += &match verdict.cause {
-        Cause::Exhausted => {
-            let room = verdict.capacity_at_most_bytes;
-            let room = room
-                .map_or(String::new(), |most| format!(", with room for {} at most", size(most)));
-            format!(
-                ". Pool {pool} {was} exhausted: live memory and the request come to {demand}{room}."
-            )
-        }
-        Cause::Fragmented => {
-            let largest = account.largest_usable_free_bytes.map_or(String::new(), |bytes| {
-                format!(
-                    ", and the largest free block that the request could use was {}",
-                    size(bytes)
-                )
-            });
-            format!(
-                ". Pool {pool} {was} fragmented. Live memory and the request come to {demand}, for \
-                 which there was room; but {idle} lay idle in the pool{largest}."
-            )
-        }
-        Cause::OutsidePool => format!(
-            ". Pool {pool} {was} crowded out: the device had room for {demand}, but for memory \
-             outside the pool."
-        ),
-        Cause::Unknown => format!(
-            ". The trace does not show why: live memory and the request come to {demand}, and {idle} \
-             lay idle in {pool}."
-        ),
-    };
-    Finding::alarm("Cause", text)
+    if oom.verdict.cause != Cause::Unknown {
+        let cause = failure::cause(&oom.verdict);
+        text += &format!(": pool {} was {cause}", name(&oom.account.pool));
+    }
+    Finding::alarm("Cause", format!("{text}. {}", failure::explanation(oom)))
 }
 
 fn fix(oom: &Oom) -> Finding {
-    let remedy = &oom.remedy;
-    let mut text = match (remedy.fixes.first(), &oom.not_replayed) {
-        (Some(fix), _) => {
-            let spare = fix
-                .headroom_bytes
-                .map_or(String::new(), |b| format!(", with {} to spare", size(b)));
-            format!(
-                "In replay, this setting gets past the request{spare}. The trace cannot show that \
-                 the rest of the job fits."
-            )
-        }
-        _ if remedy.fits_without_cap == Some(true) => {
-            "In replay, lifting the program's memory fraction gets past the request.".to_owned()
-        }
-        (None, Some(reason)) => format!("No allocator setting was tried: {reason}."),
-        (None, None) => format!(
-            "None of the {} allocator settings that were replayed is shown to help.",
-            remedy.settings_tried
-        ),
+    let Remedy { fixes, unproven_fix, fits_without_cap, .. } = &oom.remedy;
+    let sentences: Vec<String> = if let Some(fix) = fixes.first() {
+        let spare =
+            fix.headroom_bytes.map(|bytes| format!(", which leaves {} to spare", size(bytes)));
+        vec![
+            format!("Use the setting below{}.", spare.unwrap_or_default()),
+            failure::PROMISE.into(),
+        ]
+    } else if *fits_without_cap == Some(true) {
+        vec![failure::UNCAP.into(), failure::PROMISE.into()]
+    } else {
+        let unproven =
+            unproven_fix.as_ref().map(|_| "This one is unproven, but worth a try.".into());
+        [failure::no_fix(oom)].into_iter().chain(failure::other_ways(oom)).chain(unproven).collect()
     };
-    if remedy.fixes.is_empty() {
-        text.extend(oom.verdict.must_free_bytes.map(|b| format!(" At least {} must go.", size(b))));
-        text.extend(remedy.unproven_fix.iter().map(|_| " This one is unproven, but worth a try."));
-    }
-    let line = remedy.fixes.first().or(remedy.unproven_fix.as_ref()).map(|fix| fix.line.clone());
-    Finding { line, ..Finding::new("Fix", text) }
+    let line = fixes.first().or(unproven_fix.as_ref()).map(|fix| fix.line.clone());
+    Finding { line, ..Finding::new("Fix", sentences.join(" ")) }
 }
 
 fn peak(view: &View, pool: &PoolReport) -> Finding {
@@ -218,11 +189,12 @@ fn without_pools(summary: &TraceSummary) -> Finding {
 fn trend(trend: &Trend) -> Finding {
     let lead = if trend.verdict == Verdict::InsufficientEvidence { "No verdict. " } else { "" };
     let mut text = format!("{lead}{}", trend.reason);
-    let grower = trend.sites.first().filter(|site| !site.frames.is_empty());
+    let is_alarm = trend.verdict == Verdict::MonotonicGrowth;
+    let grower = trend.sites.first().filter(|site| is_alarm && !site.frames.is_empty());
     text.extend(
         grower.map(|site| format!(" Of the call sites, {} grew the most.", name(&site.name))),
     );
-    Finding { is_alarm: trend.verdict == Verdict::MonotonicGrowth, ..Finding::new("Trend", text) }
+    Finding { is_alarm, ..Finding::new("Trend", text) }
 }
 
 fn gaps(summary: &TraceSummary) -> Vec<Finding> {

@@ -1,13 +1,14 @@
 //! What the page knows of every trace: a row of the table of runs, and what can be switched to.
 
-use std::path::Path;
+use std::collections::HashSet;
 
 use serde::Serialize;
 
 use super::Finding;
-use crate::analysis::summary::{Runs, TraceSummary};
+use crate::analysis::summary::Runs;
 use crate::render::summary::outlier;
-use crate::render::text::{shell_command, shorten};
+use crate::render::text::{file_name, shell_command, shorten};
+use crate::units::count;
 
 const MOST_NAME_CHARS: usize = 200;
 const MOST_COMMAND_CHARS: usize = 8_000;
@@ -54,13 +55,16 @@ impl Index {
     /// `order` holds each index of `runs.traces` once, the most interesting first.
     pub fn new(title: &str, runs: &Runs, order: &[usize], is_served: bool) -> Index {
         let failed = runs.traces.iter().filter(|run| run.outcome.status.is_failure()).count();
-        let failures = (failed > 0 && runs.traces.len() > 1).then(|| {
-            Finding::alarm("Runs", format!("{failed} of {} processes failed.", runs.traces.len()))
-        });
-        let outliers = runs.outliers.iter().take(MOST_OUTLIERS);
-        let outliers = outliers.map(|one| Finding::new("Ranks", outlier(one)));
-        let name = |run: &TraceSummary| Path::new(&run.path).file_name().map(ToOwned::to_owned);
-        let names: std::collections::HashSet<_> = runs.traces.iter().map(name).collect();
+        let processes = format!("{} processes", count(runs.traces.len() as u64));
+        let mut text = match failed {
+            0 => format!("None of the {processes} failed."),
+            _ => format!("{} of {processes} failed.", count(failed as u64)),
+        };
+        text += " The list at the top chooses which one this page shows.";
+        let overview = Finding { is_alarm: failed > 0, ..Finding::new("Run", text) };
+        let outliers: Vec<_> = runs.outliers.iter().take(MOST_OUTLIERS).map(outlier).collect();
+        let outliers = (!outliers.is_empty()).then(|| Finding::new("Ranks", outliers.join(" ")));
+        let names: HashSet<_> = runs.traces.iter().map(|run| file_name(&run.path)).collect();
         let names_differ = names.len() == runs.traces.len();
         let rows: Vec<Run> = order.iter().map(|&run| Run::new(runs, run, names_differ)).collect();
         Index {
@@ -70,7 +74,11 @@ impl Index {
             first_pool: rows.first().map_or(0, |run| run.main_pool),
             runs: rows,
             omitted_runs: 0,
-            findings: failures.into_iter().chain(outliers).collect(),
+            findings: (runs.traces.len() > 1)
+                .then_some(overview)
+                .into_iter()
+                .chain(outliers)
+                .collect(),
         }
     }
 
@@ -87,14 +95,12 @@ impl Run {
     fn new(runs: &Runs, number: usize, file_name_will_do: bool) -> Run {
         let trace = &runs.traces[number];
         let (outcome, pool) = (&trace.outcome, trace.main_pool());
-        let file_name = Path::new(&trace.path).file_name().filter(|_| file_name_will_do);
+        let name = if file_name_will_do { file_name(&trace.path) } else { trace.path.clone() };
         let pools = || trace.pools.iter().take(MOST_POOLS).map(|pool| &pool.name);
         let labels = trace.labels.iter().take(MOST_LABELS);
         Run {
             number,
-            name: short(
-                &file_name.map_or(trace.path.as_str().into(), |name| name.to_string_lossy()),
-            ),
+            name: short(&name),
             rank: trace.rank,
             labels: labels.map(|(key, value)| (short(key), short(value))).collect(),
             status: if trace.unreadable.is_some() { "unreadable" } else { outcome.status.name() },

@@ -18,7 +18,10 @@ const BAR_WIDTH: f64 = 24.0;
 pub fn page(summary: &TraceSummary, filters: &str) -> String {
     let mut parts = vec![heading(summary, filters)];
     parts.extend((!summary.pools.is_empty()).then(|| pools(&summary.pools)));
-    for pool in summary.pools.iter().filter(|pool| pool.peak_allocated_bytes.is_some()) {
+    let mut used: Vec<_> =
+        summary.pools.iter().filter(|p| p.peak_allocated_bytes.is_some()).collect();
+    used.sort_by_key(|pool| Some(&pool.name) != summary.main_pool.as_ref());
+    for pool in used {
         parts.push(facts(pool));
         parts.extend((!pool.phases.is_empty()).then(|| phases(&pool.phases)));
         if !pool.request_sizes.is_empty() {

@@ -2,7 +2,9 @@
 //! through here, and stays text.
 
 mod escape;
+mod lines;
 mod table;
 
 pub use escape::{csv, json, markdown, shell_command, shorten, terminal, terminal_lines, tsv};
+pub use lines::{capitalized, file_name, indented, line, paragraph};
 pub use table::{Format, Table};

@@ -103,7 +103,7 @@ pub fn sites(trend: &Trend) -> Table {
         table.row([
             text::shorten(&site.name, 80).into_owned(),
             format!("{about}{}", units::size_change(site.bytes.into())),
-            format!("{about}{:+}", site.blocks),
+            format!("{about}+{}", units::count(site.blocks)),
         ]);
     }
     table
@@ -112,24 +112,10 @@ pub fn sites(trend: &Trend) -> Table {
 pub fn text(trend: &Trend) -> String {
     let head = format!("{}\n{}\n", trend.verdict, text::terminal(&trend.reason));
     let mut parts = vec![format!("{head}Judged: {}\n", text::terminal(&subject(trend)))];
-    let tables = [findings(trend), sites(trend), metrics(trend)];
+    parts.push(trend.advice.iter().map(|advice| text::paragraph("- ", advice)).collect());
+    let tables = [sites(trend), findings(trend), metrics(trend)];
     parts.extend(tables.iter().filter(|table| !table.is_empty()).map(Table::to_string));
-    parts.push(trend.advice.iter().map(|line| wrapped(&text::terminal(line))).collect());
     parts.join("\n")
-}
-
-/// A list item, in lines that fit a terminal.
-fn wrapped(item: &str) -> String {
-    let mut lines = vec!["-".to_owned()];
-    for word in item.split(' ') {
-        match lines.last_mut() {
-            Some(line) if line.chars().count() + word.chars().count() < 100 => {
-                *line += &format!(" {word}")
-            }
-            _ => lines.push(format!("  {word}")),
-        }
-    }
-    lines.join("\n") + "\n"
 }
 
 /// The whole page. `picture` is the plot's file name, if there is one beside the page.
@@ -156,9 +142,9 @@ pub fn markdown(trend: &Trend, input: &str, picture: Option<&str>) -> String {
         if table.is_empty() { String::new() } else { table.render(Format::Markdown) }
     };
     for (heading, body) in [
-        ("Findings", table(findings(trend))),
-        ("Call sites", table(sites(trend))),
         ("Advice", list(&trend.advice)),
+        ("Call sites", table(sites(trend))),
+        ("Findings", table(findings(trend))),
         ("Remarks", list(&trend.remarks)),
         ("Metrics", table(metrics(trend))),
         ("The last window", table(last.without_empty_columns())),

@@ -1,23 +1,24 @@
 //! The peaks, their rolling mean, the footprint above them, and the limit as a dashed line.
 
 use crate::analysis::trend::{Row, Trend, rolling_means};
-use crate::render::canvas::{
-    Anchor, Axis, Canvas, Color, Panel, Point, Rect, Stroke, Swatch, TextStyle,
-};
+use crate::render::canvas::{Axis, Canvas, Color, Panel, Point, Rect, Stroke, Swatch};
+use crate::render::chart::{BOTTOM, Heading, RESERVED, area, legend};
+use crate::render::text::capitalized;
 use crate::units;
 
 const PEAKS: Stroke = Stroke::solid(Color::BLUE.alpha(0.75), 2.0);
 const MEAN: Stroke = Stroke::solid(Color::ORANGE, 4.0);
 const FLOORS: Stroke = Stroke::solid(Color::CYAN, 2.0);
-const RESERVED: Stroke = Stroke::solid(Color::PURPLE, 2.5);
 const SYSTEM: Stroke = Stroke::solid(Color::MUTED, 2.0);
-const LIMIT: Stroke = Stroke::dashed(Color::RED, 3.0);
+const LIMIT: Stroke = Stroke::dashed(Color::INK, 2.5);
 const WARM_UP: Color = Color::hex(0xf0f0f0);
-/// A limit further above the data than this factor would flatten them, so it is drawn out of scale.
+/// A limit further above the data than this factor would flatten them, so it is drawn above the frame.
 const FARTHEST_LIMIT: u64 = 3;
 
 pub fn plot(trend: &Trend, name: &str) -> Canvas {
-    let (series, mut canvas) = (&trend.series, Canvas::new(1920, 1080));
+    let title = format!("{}: {name}", trend.verdict);
+    let heading = Heading { title, details: vec![trend.reason.clone(), super::subject(trend)] };
+    let (series, mut canvas) = (&trend.series, heading.canvas([]));
     let column =
         |figure: fn(&Row) -> Option<u64>| series.rows.iter().map(figure).collect::<Vec<_>>();
     let floors = column(|row| row.floor_bytes);
@@ -45,8 +46,7 @@ pub fn plot(trend: &Trend, name: &str) -> Canvas {
     let low = near_limit.map_or(least, |limit| limit.min(least)) as f64;
     let high = near_limit.map_or(most, |limit| limit.max(most)) as f64;
     let margin = (0.08 * (high - low)).max(high / 200.0).max(1.0);
-    let headroom = if near_limit == limit { 1.0 } else { 2.0 };
-    let y = Axis::sizes((low - margin).max(0.0), high + headroom * margin);
+    let y = Axis::sizes((low - margin).max(0.0), high + margin);
 
     // Steps keep their own numbers, if those rise.
     let numbers: Option<Vec<f64>> =
@@ -54,20 +54,27 @@ pub fn plot(trend: &Trend, name: &str) -> Canvas {
     let times: Option<Vec<f64>> = series.rows.iter().map(|row| Some(row.time_us? as f64)).collect();
     let rising = |xs: &Vec<f64>| xs.is_sorted_by(|a, b| a < b);
     let times = times.filter(|xs| !matches!(series.point, "step" | "repeat") && rising(xs));
-    let (x_title, axis): (_, fn(f64, f64) -> Axis) =
-        if times.is_some() { ("time", Axis::times) } else { (series.point, Axis::counts) };
+    let (x_title, axis): (_, fn(f64, f64) -> Axis) = if times.is_some() {
+        ("time since the start", Axis::times)
+    } else {
+        (series.point, Axis::counts)
+    };
     let counted = || (0..series.rows.len()).map(|index| index as f64).collect();
     let xs = times.or(numbers.filter(rising)).unwrap_or_else(counted);
     let (first, last) = (xs.first().copied().unwrap_or(0.0), xs.last().copied().unwrap_or(0.0));
-    let area = Rect { left: 180.0, top: 165.0, right: 1870.0, bottom: 985.0 };
-    let panel = Panel::new(area, axis(first, last.max(first + 1.0)), y);
 
-    let mut legend: Vec<_> =
+    let mut entries: Vec<_> =
         curves.iter().rev().map(|c| (Swatch::Line(c.1), c.0.clone())).collect();
-    if let Some(&judged_from) = trend.shape.as_ref().and_then(|shape| xs.get(shape.skipped_points))
-    {
-        canvas.rect(Rect { right: panel.x_pixel(judged_from), ..area }, WARM_UP);
-        legend.push((Swatch::Patch(Color::GRID), "Warm-up, not judged".to_owned()));
+    let is_far = near_limit != limit;
+    let far = if is_far { ", far above this scale" } else { "" };
+    entries.extend(limit.map(|b| (Swatch::Line(LIMIT), format!("Limit: {}{far}", units::size(b)))));
+    let judged_from = trend.shape.as_ref().and_then(|shape| xs.get(shape.skipped_points));
+    entries.extend(judged_from.map(|_| (Swatch::Patch(Color::GRID), "Warm-up, not judged".into())));
+    let top = legend(&mut canvas, &entries);
+    let area = area(top + if is_far { 24.0 } else { 0.0 }, BOTTOM);
+    let panel = Panel::new(area, axis(first, last.max(first + 1.0)), y);
+    if let Some(&x) = judged_from {
+        canvas.rect(Rect { right: panel.x_pixel(x), ..area }, WARM_UP);
     }
     panel.draw_grid(&mut canvas);
     for (_, stroke, values) in &curves {
@@ -78,22 +85,12 @@ pub fn plot(trend: &Trend, name: &str) -> Canvas {
         }
         canvas.line(points, *stroke);
     }
-    if let Some(limit) = limit {
-        let y = near_limit.map_or(area.top + 14.0, |limit| panel.y_pixel(limit as f64));
+    if limit.is_some() {
+        let y = near_limit.map_or(top + 4.0, |limit| panel.y_pixel(limit as f64));
         canvas.line([(area.left, y), (area.right, y)], LIMIT);
-        let far = if near_limit.is_some() { "" } else { ", far above this scale" };
-        let style = TextStyle::SMALL.color(Color::RED).anchor(Anchor::Start);
-        canvas.text(
-            (area.left + 12.0, y + 20.0),
-            &format!("Limit: {}{far}", units::size(limit)),
-            style,
-        );
     }
-    panel.draw_y_axis(&mut canvas, "memory");
-    panel.draw_x_axis(&mut canvas, x_title);
-    let title = format!("{}: {name}", trend.verdict);
-    canvas.heading(area.left, &title, &format!("{} ({})", trend.reason, super::subject(trend)));
-    canvas.legend((area.left, 130.0), &legend);
+    panel.draw_y_axis(&mut canvas, "Memory");
+    panel.draw_x_axis(&mut canvas, &capitalized(x_title));
     canvas
 }
 

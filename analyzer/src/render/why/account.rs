@@ -1,21 +1,20 @@
 //! Where the memory went, who holds it, and what pins the idle part.
 
-use super::{heading, indented};
 use crate::analysis::sites::Site;
 use crate::analysis::top::By;
 use crate::analysis::why::Account;
-use crate::render::text::{Table, shorten};
+use crate::render::text::{Table, indented, line, shorten};
 use crate::replay::caching::MIB;
 use crate::units::{count, counted, duration, percent, size};
 
 const MOST_SITE_CHARS: usize = 70;
 
 /// The time, step and phase, as far as they are known.
-pub fn when(account: &Account) -> Option<String> {
+pub fn when(time_us: Option<u64>, step: Option<u64>, phase: Option<&str>) -> Option<String> {
     let facts = [
-        account.time_us.map(|us| format!("{} into the trace", duration(us))),
-        account.step.map(|step| format!("step {step}")),
-        account.phase_path.as_ref().map(|phase| format!("phase {}", shorten(phase, 120))),
+        time_us.map(|us| format!("{} into the trace", duration(us))),
+        step.map(|step| format!("step {step}")),
+        phase.map(|phase| format!("phase {}", shorten(phase, 120))),
     ];
     Some(facts.into_iter().flatten().collect::<Vec<_>>().join(", ")).filter(|text| !text.is_empty())
 }
@@ -56,7 +55,7 @@ pub fn text(account: &Account, in_private_pool: bool) -> String {
     // Pins are worth a look only if they hold a fair part of something that matters.
     let matters =
         |idle_bytes: u64| idle_bytes >= (parts.idle_bytes() / 20).max(parts.total_bytes / 500);
-    let mut pins = Table::new([">Idle", ">Pinned by", ">Blocks", "Site"]);
+    let mut pins = Table::new([">Idle", ">Pinned by", ">Blocks", "Call site"]);
     for pin in account.pins.iter().filter(|pin| matters(pin.idle_bytes)) {
         let site =
             shorten(pin.site.as_deref().unwrap_or("(no stack)"), MOST_SITE_CHARS).into_owned();
@@ -79,12 +78,12 @@ pub fn breakdown(total_bytes: u64, when: &str, rows: &[(Option<u64>, &str)]) -> 
         }
     };
     let total = amount(total_bytes);
-    let mut out = heading(&format!("Where the {total} went{when}"));
+    let mut out = line(&format!("Where the {total} went{when}"));
     for (index, &(bytes, label)) in rows.iter().enumerate() {
         if let Some(bytes) = bytes.filter(|&bytes| bytes > 0 || index == 0) {
             let share = percent(bytes as f64 / total_bytes.max(1) as f64);
             out += &format!("  {:>width$}  {share:>6}  ", amount(bytes), width = total.len());
-            out += &heading(label);
+            out += &line(label);
         }
     }
     out
@@ -113,7 +112,7 @@ pub fn sites(title: &str, sites: &[Site], by: By, estimated: bool, sign: &str) -
     let mut out = format!("\n{title}{note}\n");
     for (site, (bytes, blocks)) in sites.iter().zip(amounts) {
         let name = shorten(&site.name, MOST_SITE_CHARS);
-        out += &heading(&format!("  {bytes:>bytes_width$}  {blocks:<blocks_width$}  {name}"));
+        out += &line(&format!("  {bytes:>bytes_width$}  {blocks:<blocks_width$}  {name}"));
     }
     out
 }

@@ -1,26 +1,24 @@
 //! One failed allocation: the request, its cause and what to do.
 
-use super::{account, heading};
+use super::account;
 use crate::analysis::outcome::Status;
 use crate::analysis::why::{Cause, Oom, Parts, Verdict, Why};
-use crate::render::replay::{mebibytes, paragraph, trust};
+use crate::render::replay::{mebibytes, trust};
+use crate::render::text::{line, paragraph};
 use crate::replay::Remedy;
 use crate::units::{count, size};
 
 const MOST_FIXES: usize = 3;
+/// What may be said of any fix.
+pub const PROMISE: &str =
+    "That gets past this request in replay; the trace cannot show that the rest fits.";
+pub const UNCAP: &str =
+    "Raise the cap that torch.cuda.set_per_process_memory_fraction() sets, or remove it.";
 const MORE: &str = "          ";
 
 pub fn text(why: &Why, oom: &Oom) -> String {
     let (account, verdict) = (&oom.account, &oom.verdict);
-    let cause = match verdict.cause {
-        Cause::Exhausted => "exhausted",
-        Cause::Fragmented => "fragmented",
-        Cause::OutsidePool => "crowded out by memory outside the pool",
-        Cause::Unknown => "of unknown cause",
-    };
-    let probably =
-        if verdict.cause_is_certain || verdict.cause == Cause::Unknown { "" } else { "probably " };
-    let mut title = format!("Out of memory in {}: {probably}{cause}", account.pool);
+    let mut title = format!("Out of memory in {}: {}", account.pool, cause(verdict));
     if why.failures > 1 {
         title += &format!(" (failure {} of {})", count(oom.number), count(why.failures));
     }
@@ -31,12 +29,13 @@ pub fn text(why: &Why, oom: &Oom) -> String {
     );
     request.extend(oom.private_pool.iter().map(|pool| format!(", in private pool {pool}")));
     let event = account.seq.map(|seq| format!("event {}", count(seq)));
-    let mut when = event.into_iter().chain(account::when(account)).collect::<Vec<_>>().join(", ");
+    let when = account::when(account.time_us, account.step, account.phase_path.as_deref());
+    let mut when = event.into_iter().chain(when).collect::<Vec<_>>().join(", ");
     if why.outcome.status == Status::Ok {
         when += "; the program went on, and ended well";
     }
 
-    let mut out = heading(&title) + "\n";
+    let mut out = line(&title) + "\n";
     out += &paragraph("Request   ", &request);
     out += &paragraph("When      ", &when);
     out += &paragraph("Cause     ", &explanation(oom));
@@ -47,7 +46,17 @@ pub fn text(why: &Why, oom: &Oom) -> String {
     out
 }
 
-fn explanation(oom: &Oom) -> String {
+pub fn cause(verdict: &Verdict) -> String {
+    let cause = match verdict.cause {
+        Cause::Exhausted => "exhausted",
+        Cause::Fragmented => "fragmented",
+        Cause::OutsidePool => "crowded out by memory outside the pool",
+        Cause::Unknown => return "of unknown cause".to_owned(),
+    };
+    format!("{}{cause}", if verdict.cause_is_certain { "" } else { "probably " })
+}
+
+pub fn explanation(oom: &Oom) -> String {
     let (Verdict { cause, demand_bytes, .. }, parts) = (&oom.verdict, &oom.account.parts);
     let demand = format!("Live memory and the request come to {}", mebibytes(*demand_bytes));
     let Some(room) = room(&oom.verdict) else {
@@ -186,7 +195,7 @@ fn idle_story(oom: &Oom) -> String {
 }
 
 fn fixes(oom: &Oom) -> String {
-    let Remedy { fixes, unproven_fix, settings_tried, .. } = &oom.remedy;
+    let Remedy { fixes, unproven_fix, .. } = &oom.remedy;
     // A line to paste is never wrapped.
     let paste = |line: &str, remark: Option<String>| {
         format!(
@@ -202,35 +211,35 @@ fn fixes(oom: &Oom) -> String {
             &paste(&fix.line, fix.headroom_bytes.map(|bytes| format!("{} to spare", spare(bytes))));
     }
     let uncaps = oom.remedy.fits_without_cap == Some(true);
-    if uncaps {
-        out += &say(
-            "Raise the cap that torch.cuda.set_per_process_memory_fraction() sets, or remove it.",
-        );
-    }
+    out.extend(uncaps.then(|| say(UNCAP)));
     if uncaps || !fixes.is_empty() {
-        out += &say(
-            "That gets past this request in replay; the trace cannot show that the rest fits.",
-        );
+        out += &say(PROMISE);
     } else {
-        out += &say(&match &oom.not_replayed {
-            Some(reason) => format!("No settings were tried: {reason}."),
-            None if oom.remedy.replay_is_decisive || oom.verdict.cause != Cause::Fragmented => {
-                format!(
-                    "No allocator setting gets past this request ({settings_tried} were replayed)."
-                )
-            }
-            None => "No setting is shown to help. The trace does not hold how the memory came to \
-                     lie as it did: record a snapshot's history from the start of the job."
-                .to_owned(),
-        });
-        out.extend(
-            unproven_fix
-                .iter()
-                .map(|fix| paste(&fix.line, Some("unproven, but worth a try".to_owned()))),
-        );
-        out.extend(shortfall(oom).as_deref().into_iter().chain(advice(oom)).map(say));
+        out += &say(&no_fix(oom));
+        let remark = || Some("unproven, but worth a try".to_owned());
+        out.extend(unproven_fix.iter().map(|fix| paste(&fix.line, remark())));
+        out.extend(other_ways(oom).map(|way| say(&way)));
     }
     out.replacen(MORE, "Fix       ", 1)
+}
+
+/// Why no setting is offered.
+pub fn no_fix(oom: &Oom) -> String {
+    match &oom.not_replayed {
+        Some(reason) => format!("No settings were tried: {reason}."),
+        None if oom.remedy.replay_is_decisive || oom.verdict.cause != Cause::Fragmented => format!(
+            "No allocator setting gets past this request ({} were replayed).",
+            oom.remedy.settings_tried
+        ),
+        None => "No setting is shown to help. The trace does not hold how the memory came to lie \
+                 as it did: record a snapshot's history from the start of the job."
+            .to_owned(),
+    }
+}
+
+/// How much must go where no setting helps, and what else to try.
+pub fn other_ways(oom: &Oom) -> impl Iterator<Item = String> {
+    shortfall(oom).into_iter().chain(advice(oom).map(str::to_owned))
 }
 
 fn shortfall(oom: &Oom) -> Option<String> {
@@ -277,7 +286,7 @@ fn advice(oom: &Oom) -> Option<&'static str> {
             "The same request may succeed if it is tried again."
         }
         (Cause::Fragmented, Waste::Pinned) if !oom.account.pins.is_empty() => {
-            "Allocate the long-lived blocks that pin idle memory (below) earlier, or free them sooner."
+            "Allocate the long-lived blocks that pin idle memory earlier, or free them sooner."
         }
         _ => return None,
     })

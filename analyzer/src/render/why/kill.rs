@@ -1,10 +1,9 @@
 //! The last seconds of a process.
 
-use super::{account, heading, indented};
+use super::account;
 use crate::analysis::outcome::Status;
 use crate::analysis::why::{Cause, Kill, Why};
-use crate::render::replay::paragraph;
-use crate::render::text::{Table, shorten};
+use crate::render::text::{Table, indented, line, paragraph, shorten};
 use crate::units::{duration, size};
 
 const SIGKILL: i32 = 9;
@@ -21,16 +20,10 @@ pub fn text(why: &Why, kill: &Kill) -> String {
         (_, Some(ending)) => format!("The process {ending}"),
         (_, None) => "The trace holds samples only".to_owned(),
     };
-    let when = [
-        kill.time_us.map(|us| format!("{} into the trace", duration(us))),
-        outcome.failed_step.map(|step| format!("step {step}")),
-        outcome.failed_phase_path.as_ref().map(|phase| format!("phase {}", shorten(phase, 120))),
-    ];
-    let when = when.into_iter().flatten().collect::<Vec<_>>().join(", ");
-    let mut out = heading(&title) + "\n";
-    if !when.is_empty() {
-        out += &paragraph("When      ", &when);
-    }
+    let when =
+        account::when(kill.time_us, outcome.failed_step, outcome.failed_phase_path.as_deref());
+    let mut out = line(&title) + "\n";
+    out.extend(when.map(|when| paragraph("When      ", &when)));
     if let Some(message) = outcome.error_message.as_ref().filter(|_| outcome.status == Status::Oom)
     {
         out += &paragraph("Error     ", &shorten(message, 270));
@@ -72,11 +65,13 @@ pub fn text(why: &Why, kill: &Kill) -> String {
         "this process".to_owned()
     };
     let others = format!("the rest of the {owner}: other processes, the kernel, cached files");
+    // Where memory did not run out, the rest of the machine would only dwarf the process.
+    let others_matter = kill.cause != Cause::Unknown || outcome.status == Status::Oom;
     let rows = [
         (kill.live_bytes, live.as_str()),
         (kill.idle_bytes, &idle),
         (kill.outside_pool_bytes, &rest),
-        (kill.other_processes_bytes, &others),
+        (kill.other_processes_bytes.filter(|_| others_matter), &others),
     ];
     if kill.outside_pool_bytes.is_some() {
         let total_bytes = rows.iter().filter_map(|row| row.0).fold(0, u64::saturating_add);
@@ -108,7 +103,7 @@ pub fn text(why: &Why, kill: &Kill) -> String {
     out
 }
 
-fn explanation(why: &Why, kill: &Kill) -> String {
+pub fn explanation(why: &Why, kill: &Kill) -> String {
     let pool = kill.pool.as_deref().unwrap_or("the pool");
     let bytes = |part: Option<u64>| part.unwrap_or(0);
     let finding = match kill.cause {

@@ -1,11 +1,10 @@
 //! A [`Why`] as one screen of text: the answer first, then the evidence.
 
 mod account;
-mod failure;
-mod kill;
+pub(super) mod failure;
+pub(super) mod kill;
 
-use super::replay::paragraph;
-use super::text::{Table, shorten, terminal};
+use super::text::{Table, file_name, indented, paragraph, shorten};
 use crate::analysis::outcome::Status;
 use crate::analysis::why::{Account, Casualty, Why};
 use crate::units::{count, counted, duration, percent, size};
@@ -42,7 +41,7 @@ fn peak_text(why: &Why, peak: &Account) -> String {
     if let Some(site) = &peak.site {
         out += &paragraph("Reached   ", &format!("by {site}"));
     }
-    if let Some(when) = account::when(peak) {
+    if let Some(when) = account::when(peak.time_us, peak.step, peak.phase_path.as_deref()) {
         out += &paragraph("When      ", &when);
     }
     if why.outcome.status == Status::Failed {
@@ -71,7 +70,8 @@ fn peak_text(why: &Why, peak: &Account) -> String {
 }
 
 fn failures(why: &Why) -> String {
-    let mut table = Table::new([">No.", ">Event", "Pool", ">Request", "Cause", "Best fix", "Line"]);
+    let mut table =
+        Table::new([">No.", ">Event", "Pool", ">Request", "Cause", "Best fix", "Call site"]);
     let several_pools = why.ooms.iter().any(|oom| oom.account.pool != why.ooms[0].account.pool);
     let shown = &why.ooms[why.ooms.len().saturating_sub(MOST_ROWS)..];
     for oom in shown {
@@ -105,13 +105,12 @@ fn processes(casualties: &[Casualty]) -> String {
             .unix_us
             .zip(casualties[0].unix_us)
             .map(|(own, first)| own.saturating_sub(first));
-        let name =
-            std::path::Path::new(&casualty.path).file_name().unwrap_or_default().to_string_lossy();
+        let name = file_name(&casualty.path);
         table.row([
             later_us.map_or("unknown".to_owned(), |us| {
                 if us == 0 { "first".to_owned() } else { format!("+{}", duration(us)) }
             }),
-            casualty.rank.map_or(name.to_string(), |rank| format!("{name} (rank {rank})")),
+            casualty.rank.map_or(name.clone(), |rank| format!("{name} (rank {rank})")),
             casualty.status.name().to_owned(),
             casualty.error_type.clone().or(casualty.ending.clone()).unwrap_or_default(),
         ]);
@@ -122,12 +121,4 @@ fn processes(casualties: &[Casualty]) -> String {
         String::new()
     };
     format!("{} processes failed{more}\n{}", count(casualties.len() as u64), indented(&table))
-}
-
-fn indented(table: &Table) -> String {
-    table.to_string().lines().map(|line| format!("  {line}\n")).collect()
-}
-
-fn heading(text: &str) -> String {
-    format!("{}\n", terminal(text))
 }

@@ -46,7 +46,7 @@ impl<'a> Writer<'a> {
         let pid = own.pid.map(|pid| pid as i32).filter(|pid| (1..FIRST_SPARE_PID).contains(pid));
         let pid = pid.filter(|pid| !self.pids.contains(pid)).unwrap_or(spare);
         self.pids.insert(pid);
-        let file = trace.path().file_name().unwrap_or_default().to_string_lossy();
+        let file = crate::render::text::file_name(trace.path());
         let name = own.rank.map_or(file.to_string(), |rank| format!("rank {rank}: {file}"));
         let process = Some(Process { pid, command: own.command.clone(), name });
         let parent = self.track(Track { process, ..Default::default() })?;

@@ -40,6 +40,7 @@ export function flameGraph(list, estimated) {
       const element = button(label, () => zoomTo(call)?.focus(), {
         style,
         "aria-label": lines.join(": "),
+        tabindex: call === focus ? "0" : "-1",
       });
       element.addEventListener("pointermove", (event) =>
         showTip(lines, event.clientX, event.clientY),
@@ -57,12 +58,25 @@ export function flameGraph(list, estimated) {
     graph.replaceChildren(...elements);
     return elements[shown.findIndex(({ call }) => call === focus)];
   };
+  // One stop for the Tab key, however many calls there are.
+  graph.addEventListener("keydown", (event) => {
+    const own = /** @type {HTMLElement} */ (event.target);
+    const [before, after] = [own.previousElementSibling, own.nextElementSibling];
+    const next = { ArrowLeft: before, ArrowUp: before, ArrowRight: after, ArrowDown: after }[
+      event.key
+    ];
+    if (!(next instanceof HTMLElement)) return;
+    event.preventDefault();
+    next.focus();
+  });
   zoomTo(calls[0]);
   return el(
     "div",
     { id: "flame" },
     el("h3", {}, "Flame graph"),
-    note("Callers are above what they call, and width is live memory. Click a call to widen it."),
+    note(
+      "Callers are above what they call, and width is live memory. Click a call to widen it; the arrow keys go from call to call.",
+    ),
     el("div", { class: "scroll" }, graph),
   );
 }

@@ -10,6 +10,8 @@ import { lastAtOrBefore } from "./viewport.js";
 /** @import { Viewport } from "./viewport.js" */
 
 export const LANE_HEIGHT = 18;
+/** How far below the lanes the names of marks and gaps may stand. */
+const FLAG_ROWS = [26, 43, 60];
 const HUES = [207, 32, 150, 330, 55, 265, 185];
 
 /** @type {{color: string, dash: number[], sign: string}[]} */
@@ -50,15 +52,19 @@ export function drawLandmarks(pen, plot, landmarks, lanes) {
     if (pen.measureText(name).width <= width - 6)
       pen.fillText(name, from + 3, lane * LANE_HEIGHT + 8);
   }
-  let free = plot.left;
+  const free = FLAG_ROWS.map(() => 0);
   const flag = (/** @type {number} */ x, /** @type {string} */ text, color = "faint") => {
     const at = plot.pixel(x);
     if (at < plot.left || at > right + 8) return;
     pen.fillStyle = theme(color);
-    for (let y = top; y < plot.bottom; y += 6) pen.fillRect(at, y, 1, 2);
-    if (at < free) return;
-    plot.caption(pen, text, at - 4, top + 26, color);
-    free = at + pen.measureText(text).width + 12;
+    const width = pen.measureText(text).width + 12;
+    const from = at + width < right ? at : at - width;
+    const row = free.findIndex((end) => end <= from);
+    const start = top + (FLAG_ROWS[row] ?? 8) - 8;
+    for (let y = start; y < plot.bottom; y += 6) pen.fillRect(at, y, 1, 2);
+    if (row < 0) return;
+    plot.caption(pen, text, at - 4, top + FLAG_ROWS[row], color);
+    free[row] = from + width;
   };
   for (const hole of landmarks.holes) {
     [pen.fillStyle, pen.globalAlpha] = [faint, 0.25];
@@ -72,7 +78,10 @@ export function drawLandmarks(pen, plot, landmarks, lanes) {
   }
   const { holes, marks, detail_begins: begins } = landmarks;
   /** @type {[number, string, string?][]} */
-  const flags = marks.map(([x, name]) => [x, `⚑ ${name.slice(0, 32)}`]);
+  const flags = marks.map(([x, name]) => [
+    x,
+    `⚑ ${name.length > 60 ? `${name.slice(0, 59)}…` : name}`,
+  ]);
   for (const hole of holes) flags.push([hole.from, "gap", "alarm"]);
   if (begins !== null) flags.push([begins, "single events begin"]);
   for (const one of flags.sort((a, b) => a[0] - b[0])) flag(...one);
@@ -109,7 +118,13 @@ export function drawLine(pen, plot, line, scale, style) {
   pen.setLineDash(dash);
   pen.stroke();
   pen.setLineDash([]);
+  if (isDense(line)) return;
+  pen.fillStyle = theme(color);
+  for (const [x, bytes] of line.points) pen.fillRect(plot.pixel(x) - 3, scale(bytes) - 3, 6, 6);
 }
+
+/** False if a line has so few points that what joins them is mostly a guess. @param {Line} line */
+export const isDense = (line) => line.points.length >= 10;
 
 /** With one more on each side. @param {Line} line @param {Viewport} viewport */
 function pointsInView({ points }, { from, to }) {
@@ -251,7 +266,7 @@ export function stackedChart(viewport, stacked) {
     el("div", { class: "legend" }, ...entries),
     canvas,
     note(
-      `Drawn from ${counted(xs.length, "instant")}, the peak among them where its blocks are known.${estimates}`,
+      `Drawn from ${counted(xs.length, "instant")}, so a short spike may show only in the chart above.${estimates}`,
     ),
   );
 }

@@ -41,7 +41,7 @@ function switcher(label, names, chosen, choose) {
 
 class Page {
   /** @type {Choices} */
-  choices = { axis: "seq", log: null, samples: true, stretch: null, moment: null };
+  choices = { axis: "seq", log: null, samples: null, stretch: null, moment: null };
   /** Counts calls of `show`, so that a slow answer cannot replace a later one. */
   turn = 0;
   follows = el("input", { type: "checkbox", id: "follow", checked: "" });
@@ -76,7 +76,7 @@ class Page {
     const moment = view && momentSection(view, source, this.choices);
     const open = (/** @type {Run} */ run) => this.open(run).then(() => scrollTo(0, 0));
     const parts = [
-      findingsSection([...findings, ...this.index.findings], view),
+      findingsSection([...this.index.findings, ...findings], view),
       view && moment && timelineSection(view, source, this.choices, moment.pick),
       moment?.element,
       view && replaySection(view),

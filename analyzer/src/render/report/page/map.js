@@ -53,7 +53,7 @@ function layOut(map, width) {
     }
     y += LINE_HEIGHT + 4;
     const bytes = size(bytesOf(bars.flatMap((bar) => bar.cells)));
-    const text = `${name}: ${counted(bars.length, map.has_segments ? "segment" : "range")}, ${bytes}`;
+    const text = `${name}: ${counted(bars.length, map.has_segments ? "segment" : "cluster")}, ${bytes}`;
     return { text, top };
   });
   return { placed, outlines, headings, height: y, perByte };

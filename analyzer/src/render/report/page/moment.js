@@ -33,23 +33,29 @@ function figures(blocks) {
   /** @type {[string, Maybe, (value: number) => string, string][]} */
   const all = [
     ["Failed request", blocks.failed_request_bytes, size, ""],
-    ["Allocated", blocks.allocated_bytes, size, "In live blocks"],
-    ["Pending free", blocks.pending_bytes || null, size, "Freed, and not yet reusable"],
-    ["Reserved", blocks.reserved_bytes, size, "Taken from the system"],
-    ["Free", blocks.free_bytes, size, "Inside reserved segments"],
+    ["Allocated", blocks.allocated_bytes, size, "in live blocks"],
+    ["Pending free", blocks.pending_bytes || null, size, "freed, not yet reusable"],
+    ["Reserved", blocks.reserved_bytes, size, "taken from the system"],
+    ["Free", blocks.free_bytes, size, "inside what is reserved"],
     ["Largest free block", blocks.largest_free_bytes, size, ""],
-    ["Idle share", blocks.idle_share, percent, "(reserved − active) / reserved"],
-    ["Fragmentation", blocks.fragmentation, percent, "1 − largest free block / free bytes"],
+    ["Idle share", blocks.idle_share, percent, "of what is reserved"],
+    [
+      "Fragmentation",
+      blocks.fragmentation,
+      percent,
+      "of what is free lies outside the largest block",
+    ],
   ];
   const tiles = all.map(([name, value, format, meaning]) => {
     if (value === null) return null;
-    const title = format === size ? `${count(value)} B. ${meaning}` : meaning;
+    const title = format === size ? `${count(value)} B` : "";
     const about = blocks.free_is_estimated && /^(Free|Largest|Frag)/.test(name) ? "≈ " : "";
     return el(
       "div",
       { title },
       el("span", { class: "note" }, name),
       el("b", {}, about + format(value)),
+      meaning && el("small", { class: "note" }, meaning),
     );
   });
   return el("div", { class: "figures" }, ...tiles);
@@ -103,7 +109,7 @@ function blockTables(blocks) {
   ]);
   const ranges = blocks.distribution.filter((range) => range.used_blocks || range.free_blocks);
   const sizes = table("sizes", "Blocks by size", ranges, [
-    { name: "Size from", kind: "bytes", value: (range) => range.from_bytes, show: rangeName },
+    { name: "Block size", kind: "bytes", value: (range) => range.from_bytes, show: rangeName },
     { name: "Used blocks", kind: "count", value: (range) => range.used_blocks },
     { name: "Used", kind: "bytes", value: (range) => range.used_bytes },
     { name: "Free blocks", kind: "count", value: (range) => range.free_blocks },
@@ -125,7 +131,7 @@ function blockTables(blocks) {
     ].join("; ");
   const pins = table("pins", "Live blocks that pin idle memory", blocks.pins ?? [], [
     { name: "Idle", kind: "bytes", value: (pin) => pin.idle_bytes },
-    { name: "Pinned by", kind: "bytes", value: (pin) => pin.live_bytes },
+    { name: "Live", kind: "bytes", value: (pin) => pin.live_bytes },
     { name: "Address", value: (pin) => hex(pin.address) },
     { name: "Call sites", kind: "long", value: (pin) => owners(pin.blocks) },
   ]);

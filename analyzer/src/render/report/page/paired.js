@@ -144,7 +144,9 @@ function drawFailures(pen, plot, { failures }, top) {
   if (!last) return;
   const text =
     last.request_bytes === null ? "failed request" : `failed request: ${size(last.request_bytes)}`;
-  plot.caption(pen, text, plot.pixel(last.x), top + 9, "alarm");
+  // In a narrow chart the first line is the axis's own.
+  const isClear = plot.pixel(last.x) - plot.left > 310;
+  plot.caption(pen, text, plot.pixel(last.x), top + (isClear ? 9 : 26), "alarm");
 }
 
 /** @param {string} name @param {Curve} curve @param {number} at */
@@ -187,11 +189,22 @@ function readEntry(track, at, viewport) {
   ];
 }
 
+/** The pool's capacity, unless it is so far above the totals that it would flatten them.
+ * @param {Chart} chart */
+export function capacityOf({ capacity_bytes: capacity, slices }) {
+  const isNear = (/** @type {Level | null} */ level) =>
+    1.5 * (level?.most_bytes ?? 0) >= (capacity ?? 0);
+  return slices.some((slice) => isNear(slice.reserved) || isNear(slice.allocated))
+    ? capacity
+    : null;
+}
+
 /** @param {Viewport} viewport @param {Pyramid} pyramid @param {Look} look @returns {Content} */
 export function pairedChart(viewport, pyramid, look) {
   const lanes = lanesOf(pyramid.levels[pyramid.levels.length - 1].chart.landmarks);
   const top = lanes.length * LANE_HEIGHT;
   const samples = () => (look.samples ? pyramid.chart.samples : []);
+  const capacity = capacityOf(pyramid.chart);
   return {
     name: "Request sizes above, and the pool's allocated and reserved totals below",
     height: 420 + top,
@@ -205,7 +218,7 @@ export function pairedChart(viewport, pyramid, look) {
       const above = plot.sizeAxis(pen, zero, top + 18, biggest, look.log ? smallest : undefined);
 
       const [first, end] = entriesInView(track, viewport);
-      let highest = highestOf(samples(), viewport);
+      let highest = Math.max(highestOf(samples(), viewport), capacity ?? 0);
       for (let at = first; at < end; at++) {
         highest = Math.max(highest, track.allocated.most[at] ?? 0, track.reserved.most[at] ?? 0);
       }
@@ -219,6 +232,8 @@ export function pairedChart(viewport, pyramid, look) {
         for (const line of samples()) drawLine(pen, plot, line, below, SAMPLE_STYLE);
         pen.fillStyle = theme("ink");
         pen.fillRect(plot.left, zero, plot.width, 1);
+        for (let x = 0; capacity && x < plot.width; x += 4)
+          pen.fillRect(plot.left + x, below(capacity), 1.5, 1.5);
         drawLandmarks(pen, plot, chart.landmarks, lanes);
         plot.caption(pen, "↑ Size of each request", plot.left - 4, top + 9, "faint");
         plot.caption(pen, "↓ Held by the pool", plot.left - 4, zero + 11, "faint");

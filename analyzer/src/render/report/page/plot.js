@@ -119,7 +119,12 @@ export class Plot {
       least === undefined ? 2 ** Math.ceil(Math.log2(top / wanted)) : Math.ceil(top / wanted);
     const scale = (/** @type {number} */ bytes) => zero + (measure(bytes) / top) * (end - zero);
     pen.textAlign = "right";
-    for (let at = least === undefined ? 0 : step; at <= top; at += Math.max(1, step)) {
+    // Logarithmic ticks count from the top, where the requests that matter are.
+    const first =
+      least === undefined
+        ? 0
+        : (Math.floor(top) % step) + (Math.floor(top) % step < step / 2 ? step : 0);
+    for (let at = first; at <= top; at += Math.max(1, step)) {
       const bytes = least === undefined ? at : 2 ** (floor + at);
       pen.fillStyle = theme("rule");
       pen.fillRect(this.left, Math.round(scale(bytes)), this.width, 1);

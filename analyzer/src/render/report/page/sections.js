@@ -11,6 +11,10 @@ import { Viewport } from "./viewport.js";
 const withCode = (text) =>
   text.split("`").map((part, index) => (index % 2 ? el("code", {}, part) : part));
 
+/** May wrap after each comma. @param {string} text */
+const breakable = (text) =>
+  el("span", {}, ...text.split(/(?<=,)/).flatMap((part) => [part, el("wbr")]));
+
 /** @param {unknown[][]} facts Each a name and its value. */
 const factList = (facts) =>
   el(
@@ -53,9 +57,9 @@ export function replaySection({ replay }) {
   const role = (/** @type {Trial} */ trial) =>
     trial.is_recorded ? (trial.relaid ? " (recorded, re-laid)" : " (recorded)") : "";
   const mebibytes = (/** @type {Maybe} */ bytes) =>
-    bytes === null ? "" : `${count(bytes / 2 ** 20)} MiB`;
+    bytes === null ? "" : bytes < 2 ** 20 ? size(bytes) : `${count(bytes / 2 ** 20)} MiB`;
   const room =
-    capacity === null ? "with no limit on memory" : `with a capacity of ${size(capacity)}`;
+    capacity === null ? "with no limit on memory" : `with a capacity of ${mebibytes(capacity)}`;
   const placed = `${count(fidelity.matched)} of ${counted(fidelity.allocations, "allocation")}`;
   return section(
     "replay",
@@ -64,7 +68,7 @@ export function replaySection({ replay }) {
       "p",
       {},
       `The recorded requests, replayed through a model of the allocator ${room}. ` +
-        `The live requests alone need ${size(replay.peak_demand_bytes)}.`,
+        `The live requests alone need ${mebibytes(replay.peak_demand_bytes)}.`,
     ),
     note(`Trust in the replay is ${fidelity.trust}: the model places ${placed} as recorded.`),
     ...fidelity.caveats.map((caveat) => note(sentence(caveat))),
@@ -75,7 +79,12 @@ export function replaySection({ replay }) {
       "Settings, best first",
       trials,
       [
-        { name: "Settings", kind: "long", value: (trial) => trial.conf + role(trial) },
+        {
+          name: "Settings",
+          kind: "long",
+          value: (trial) => trial.conf + role(trial),
+          show: (trial) => breakable(trial.conf + role(trial)),
+        },
         { name: "Fits", value: (trial) => (capacity === null ? null : trial.fits ? "yes" : "no") },
         {
           name: "Peak reserved",

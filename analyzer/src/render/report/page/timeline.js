@@ -2,9 +2,9 @@
 
 import { Pyramid } from "./detail.js";
 import { button, choice, el, legend, note, section } from "./dom.js";
-import { count, sentence } from "./format.js";
-import { lineChart, stackedChart } from "./lines.js";
-import { entryAt, pairedChart } from "./paired.js";
+import { count, sentence, size } from "./format.js";
+import { isDense, lineChart, stackedChart } from "./lines.js";
+import { capacityOf, entryAt, pairedChart } from "./paired.js";
 import { Plot } from "./plot.js";
 import { Viewport } from "./viewport.js";
 
@@ -15,7 +15,7 @@ import { Viewport } from "./viewport.js";
  * @typedef {object} Choices
  * @property {Axis} axis
  * @property {boolean | null} log Null until it is chosen.
- * @property {boolean} samples
+ * @property {boolean | null} samples Likewise.
  * @property {[number, number] | null} stretch
  * @property {string | null} moment
  */
@@ -125,7 +125,10 @@ export function timelineSection(view, source, choices, pick) {
   if (axes.length === 0) return null;
   if (!axes.includes(choices.axis)) choices.axis = axes[0];
   const [smallest, largest] = view.charts[0].request_range_bytes ?? [1, 1];
-  const look = { log: choices.log ?? largest > smallest * 1000, samples: choices.samples };
+  const look = {
+    log: choices.log ?? largest > smallest * 1000,
+    samples: choices.samples ?? view.charts[0].samples.some(isDense),
+  };
   const [body, zooming, sampling] = [el("div"), el("span"), el("span")];
   let redraw = () => {};
 
@@ -151,6 +154,8 @@ export function timelineSection(view, source, choices, pick) {
       ];
       if (chart.slices.some((slice) => slice.reserved))
         entries.push(["╍╍", "reserved", "Reserved: taken from the system"]);
+      const capacity = capacityOf(chart);
+      if (capacity) entries.push(["┈┈", "ink", `Capacity: ${size(capacity)}`]);
       for (const { name } of look.samples ? chart.samples : [])
         entries.push(["┉┉", "sample", `${name}, sampled`]);
       key.replaceChildren(legend(entries));

@@ -137,6 +137,7 @@ interface Chart {
   failures: { x: number; request_bytes: Maybe }[];
   landmarks: Landmarks;
   samples: Line[];
+  capacity_bytes: Maybe;
 }
 
 interface Landmarks {

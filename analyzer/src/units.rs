@@ -1,5 +1,7 @@
 //! Sizes, counts and durations: read as people type them, and written for people to read.
 
+pub const MIB: u64 = 1 << 20;
+
 const BINARY_UNITS: [&str; 7] = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
 
 /// Text that is not the quantity that was asked for.

@@ -62,6 +62,10 @@ const scenarios = {
       free.map((block) => block.size_bytes),
     );
     includes(await reader.hover("#flame button >> nth=0", 0.5), `${grouped(allocated)} B`);
+    await reader.page.focus("#flame button >> nth=0");
+    await reader.page.keyboard.press("ArrowDown");
+    includes(await reader.text("#tip"), "<module> (decomfl_main.py:197)");
+    includes(await reader.text("#timeline .legend"), "Capacity: 1.71 GiB");
     const owner = /Owner: (.*)/.exec(await reader.hover("#map canvas", 0.3, 0.08))[1];
     assert.ok(sites.some((site) => site.name === owner));
 
@@ -117,6 +121,7 @@ const scenarios = {
   async ranks(reader) {
     const { traces, outliers } = ask("summary", input);
     const peak = (trace) => trace.pools[0].peak_allocated_bytes;
+    includes(await reader.text("#findings"), "None of the 70 processes failed");
     includes(await reader.text("#findings"), `Rank ${outliers[0].rank} stands out`);
     await reader.press("#table-of-runs", "Peak allocated");
     const rows = await reader.download("#table-of-runs");

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use poolscope_schema::note::Sample;
+use poolscope_schema::note::{Process, Sample};
 use poolscope_schema::{Body, Kind};
 use poolscope_tests::viewed::*;
 use poolscope_tests::{compile, poolscope};
@@ -42,6 +42,36 @@ fn the_chart_has_axes_and_points_things_out() {
         &read(&directory, "t.svg"),
         &["Time since the start", "RSS", "log scale", "at 5.00 ms"],
     );
+}
+
+#[test]
+fn marks_at_one_instant_or_close_together_keep_their_names() {
+    let directory = tempfile::tempdir().unwrap();
+    let names =
+        ["the tokenizer has been loaded from its cache", "model built", "moved", "compiled"];
+    let rows = format!(
+        "0,1,\n1,2,{}\n1,2,{}\n2,3,{}\n3,3,{}\n400,1,\n",
+        names[0], names[1], names[2], names[3]
+    );
+    std::fs::write(directory.path().join("s.csv"), format!("time_s,used_gb,marker\n{rows}"))
+        .unwrap();
+    run(&directory, "plot s.csv -o s.svg").exits(0);
+    assert_holds(&read(&directory, "s.svg"), &names);
+}
+
+#[test]
+fn every_command_chooses_the_process_that_ran_out_first() {
+    let directory = tempfile::tempdir().unwrap();
+    for (rank, scale, start_unix_us) in [(0, 9, 2_000_000), (1, 1, 1_000_000)] {
+        let process =
+            Process { rank: Some(rank), start_unix_us: Some(start_unix_us), ..Process::default() };
+        let mut script = Script::new(&["gpu:0"], process);
+        script.event(0, Kind::Allocate, scale * MIB).event(0, Kind::Failed, 90 * MIB);
+        script.save(None, directory.path().join(format!("run/{rank}.pscope")));
+    }
+    for command in ["why run", "top run", "blocks run", "plot run -o run.svg"] {
+        run(&directory, command).exits(0).remarks("using run/1.pscope");
+    }
 }
 
 #[test]

@@ -211,6 +211,6 @@ fn ranks_are_overlaid_with_their_outlier() {
     run(&directory, "plot job --ranks -o ranks.svg").exits(0);
     assert_holds(
         &read(&directory, "ranks.svg"),
-        &["4 ranks", "rank 2 (15.0 MiB, outlier)", "rank 1 (7.00 MiB, failed)"],
+        &["4 ranks", "rank 2 (peak 15.0 MiB, outlier)", "rank 1 (peak 7.00 MiB, failed at ×)"],
     );
 }

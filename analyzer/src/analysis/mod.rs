@@ -14,3 +14,8 @@ pub mod summary;
 pub mod top;
 pub mod trend;
 pub mod why;
+
+/// True for the pool of any accelerator.
+pub fn is_gpu(pool_name: &str) -> bool {
+    pool_name.starts_with("gpu:")
+}

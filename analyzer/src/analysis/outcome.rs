@@ -9,6 +9,7 @@ use serde::Serialize;
 use super::moment::{failures, outlined_failures};
 use super::phases::{self, SpanIndex};
 use super::why::Casualty;
+use crate::analysis::is_gpu;
 use crate::trace::{State, Trace};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
@@ -151,7 +152,7 @@ pub fn interest(trace: &Trace, pool: Option<PoolId>) -> impl Ord + Send + use<> 
 
 fn weight(trace: &Trace, pool: &Pool) -> (bool, u64) {
     let peak_bytes = peak_allocated_bytes(trace, pool);
-    (pool.name.starts_with("gpu:") && peak_bytes > 0, peak_bytes)
+    (is_gpu(&pool.name) && peak_bytes > 0, peak_bytes)
 }
 
 fn has_failures(trace: &Trace, pool: PoolId) -> bool {

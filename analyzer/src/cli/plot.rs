@@ -8,6 +8,7 @@ use rayon::prelude::*;
 
 use super::context::{Choice, Context, default_output};
 use crate::analysis::chart::{Chart, Contender, Gauge, LineChart, Options, Overlay, XAxis};
+use crate::analysis::is_gpu;
 use crate::analysis::outcome::{self, Outcome};
 use crate::render::canvas::{Canvas, ImageFormat};
 use crate::render::chart::{Heading, line_chart, overlay_chart, paired_chart};
@@ -104,7 +105,7 @@ pub(super) fn draw(trace: &Trace, args: &Args, context: &Context) -> Result<Canv
 fn options(trace: &Trace, pool: &Pool, args: &Args) -> Options {
     let has_devices = trace.meta().samples.iter().any(|(_, sample)| !sample.devices.is_empty());
     let gauges = match args.samples.as_deref() {
-        Some([]) if pool.name.starts_with("gpu:") && has_devices => vec![Gauge::Device],
+        Some([]) if is_gpu(&pool.name) && has_devices => vec![Gauge::Device],
         Some([]) => vec![Gauge::Rss],
         named => named.unwrap_or_default().to_vec(),
     };

@@ -3,6 +3,7 @@
 use poolscope::analysis::why::{Cause, Oom, Request, Why};
 use poolscope::replay::Trust;
 use poolscope::replay::caching::MIB;
+use poolscope::schema::{Event, Kind, Shape};
 
 use crate::job::{Form, Job, why};
 
@@ -317,11 +318,26 @@ fn a_replay_that_just_misses_the_failure_still_tells_settings_apart() {
         job.take(298);
     };
     let job = Job::run("default", 1000, program);
-    let (report, _) = why(&job.trace(Form::Profiler), &Request::default());
+    let (report, text) = why(&job.trace(Form::Profiler), &Request::default());
     let oom = &report.ooms[0];
     assert_eq!(oom.fidelity.as_ref().unwrap().trust, Trust::Low);
+    assert!(text.contains("in a replay that is only a rough guide"));
     assert_eq!(confs(oom), ["max_split_size_mb:64", "max_split_size_mb:32"]);
     assert!(confs(oom).iter().all(|conf| Job::run(conf, 1000, program).failures == 0));
+}
+
+#[test]
+fn a_cache_that_was_not_emptied_is_not_called_pinned() {
+    let mut job = Job::run("default", 500, |job| {
+        let slots = [200, 200].map(|mib| job.take(mib));
+        slots.into_iter().for_each(|slot| job.free(slot));
+    });
+    let mut failure = *job.events.last().unwrap();
+    failure.shape = Shape::new(failure.shape.pool, Kind::Failed, 300 * MIB);
+    job.events.push(Event { address: None, device_free_bytes: Some(100 * MIB), ..failure });
+    let (report, text) = why(&job.trace(Form::Snapshot), &Request::default());
+    assert_eq!(report.ooms[0].account.parts.idle_cached_bytes, Some(400 * MIB));
+    assert!(text.contains("400 MiB lay in wholly free segments"));
 }
 
 #[test]

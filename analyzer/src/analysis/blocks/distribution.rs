@@ -4,8 +4,8 @@ use serde::Serialize;
 
 use super::each_block;
 use crate::analysis::state::{BlockState, Layout, PoolState};
+use crate::units::MIB;
 
-const MIB: u64 = 1 << 20;
 const EDGES: usize = 11;
 /// The edges that users of GPU allocators know.
 const CUSTOMARY_EDGES_MIB: [u64; EDGES] = [1, 10, 50, 100, 200, 400, 600, 800, 1024, 2048, 3072];

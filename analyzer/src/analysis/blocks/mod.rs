@@ -17,6 +17,7 @@ pub use parts::{Part, PartName};
 use super::moment::Position;
 use super::sites::{Frame, Stacks};
 use super::state::{BlockState, Caveat, Extent, Layout, Pin, PoolState, Selection, sum};
+use crate::analysis::is_gpu;
 use crate::trace::Trace;
 
 /// The most blocks that are named for one pin.
@@ -179,11 +180,7 @@ impl Blocks {
             physical: Physical::at(trace, &declared, state.seq, failure.as_ref()),
             failed_request_bytes: failure.map(|failure| failure.shape.size_bytes),
             unlisted_bytes: state.unlisted_bytes,
-            distribution: distribution::of(
-                state,
-                layout.as_ref(),
-                declared.name.starts_with("gpu:"),
-            ),
+            distribution: distribution::of(state, layout.as_ref(), is_gpu(&declared.name)),
             free_blocks: layout.as_ref().map(|layout| {
                 let free = layout.free_blocks().into_iter();
                 let free = free.filter(|(s, extent)| selected(Some(s), extent)).take(free_limit);

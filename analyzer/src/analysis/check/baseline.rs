@@ -5,6 +5,7 @@ use std::io::Read;
 
 use serde::Deserialize;
 
+use crate::analysis::is_gpu;
 use crate::analysis::summary::TraceSummary;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
@@ -76,7 +77,6 @@ impl Baseline {
 
     /// The pool of that name. Any GPU stands for one that the baseline did not run on.
     pub fn pool(&self, name: &str) -> Option<Peaks> {
-        let is_gpu = |name: &str| name.starts_with("gpu:");
         let gpus = self.pools.iter().filter(|(own, _)| is_gpu(own) && is_gpu(name));
         let any_gpu = gpus.map(|(_, peaks)| peaks).max_by_key(|peaks| peaks.peak_allocated_bytes);
         self.pools.get(name).or(any_gpu).copied()

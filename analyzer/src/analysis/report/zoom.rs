@@ -9,6 +9,7 @@ use serde::Serialize;
 use super::owners::Owners;
 use super::{Detail, Events};
 use crate::analysis::chart::{Chart, Gauge, Options, XAxis};
+use crate::analysis::is_gpu;
 use crate::analysis::moment::first_seq_after;
 use crate::scan::{Filter, Progress};
 use crate::trace::Trace;
@@ -94,7 +95,7 @@ fn chart(trace: &Trace, pool: &Pool, filter: &Filter, axis: XAxis, columns: u32)
         columns,
         log_sizes: true,
         rows: DENSITY_ROWS,
-        gauges: vec![if pool.name.starts_with("gpu:") { Gauge::Device } else { Gauge::Rss }],
+        gauges: vec![if is_gpu(&pool.name) { Gauge::Device } else { Gauge::Rss }],
         ..Options::default()
     };
     Chart::of(trace, pool, filter, &options, &Progress::default()).ok()

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use poolscope_schema::note::Sample;
 use serde::Serialize;
 
+use crate::analysis::is_gpu;
 use crate::analysis::outcome;
 use crate::scan::Filter;
 use crate::trace::Trace;
@@ -73,7 +74,7 @@ impl SystemReport {
 
 fn unexplained_rss(trace: &Trace) -> Option<UnexplainedRss> {
     let meta = trace.meta();
-    let held = meta.pools.iter().filter(|pool| !pool.name.starts_with("gpu:")).map(|pool| {
+    let held = meta.pools.iter().filter(|pool| !is_gpu(&pool.name)).map(|pool| {
         let reserved = trace.pool_summary(pool.id).and_then(|own| own.peak_reserved);
         outcome::peak_allocated_bytes(trace, pool).max(reserved.map_or(0, |peak| peak.bytes))
     });

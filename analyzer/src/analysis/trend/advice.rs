@@ -1,6 +1,7 @@
 //! What to do next, written from a report's own figures.
 
 use super::{Course, Rule, Trend, Verdict};
+use crate::analysis::is_gpu;
 use crate::units::{self, size};
 
 /// A slope in bytes, which may be less than one.
@@ -58,8 +59,9 @@ pub(super) fn advise(trend: &Trend) -> Vec<String> {
         ));
     }
     if let Some(limit) = &trend.limit {
+        let can_be_timed = limit.time_left_us.is_some() || point != "window";
         let (bytes, used) = (size(limit.limit_bytes), limit.used_bytes);
-        if let Some(points) = limit.points_left.filter(|&points| points > 0) {
+        if let Some(points) = limit.points_left.filter(|&points| points > 0 && can_be_timed) {
             let left = match limit.time_left_us.map(units::duration) {
                 Some(time) if point == "step" => {
                     format!("{} ({time})", units::counted(points, point))
@@ -132,7 +134,7 @@ fn retention(trend: &Trend, advice: &mut Vec<String>) {
                 "heap" => "Live blocks between free ones keep a heap from shrinking: \
                            `poolscope blocks --at end` shows them. Allocate long-lived data apart \
                            from scratch data, or try `malloc_trim`.",
-                _ if pool.starts_with("gpu:") => "`poolscope replay` shows which allocator \
+                _ if is_gpu(pool) => "`poolscope replay` shows which allocator \
                            settings would reserve less, and `poolscope blocks` what pins it.",
                 _ => "`poolscope blocks --at end` shows the live blocks that pin it.",
             }

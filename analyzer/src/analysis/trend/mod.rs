@@ -190,9 +190,11 @@ impl Trend {
 
     /// A slope in words. A window is our own unit, so it gives way to time where it can.
     fn pace(&self, slope: f64) -> String {
-        let (bytes, unit) = match (self.series.point, self.series.point_us()) {
+        let Series { point, stretch, .. } = &self.series;
+        let (bytes, unit) = match (*point, self.series.point_us()) {
             ("window" | "sample", Some(point_us)) => (slope * 60e6 / point_us, "minute"),
-            (point, _) => (slope, point),
+            ("window", None) => (slope, stretch.as_deref().unwrap_or(point)),
+            _ => (slope, *point),
         };
         format!("{} a {unit}", rate(bytes).trim_start_matches('+'))
     }

@@ -40,6 +40,9 @@ pub struct Series {
     /// What [`Row::system_bytes`] measures.
     pub system: Option<&'static str>,
     pub rows: Vec<Row>,
+    /// What a pool's point stands for, such as `window of 279 events`.
+    #[serde(skip)]
+    pub(super) stretch: Option<String>,
     /// The limit that the input itself states.
     #[serde(skip)]
     pub limit_bytes: Option<u64>,
@@ -169,6 +172,7 @@ impl Series {
         }
         Ok(Series {
             name: format!("peak allocated of each {}", stretches.description),
+            stretch: Some(stretches.description.clone()),
             point: stretches.noun,
             system: rows.iter().any(|row| row.system_bytes.is_some()).then(|| measure.name()),
             rows,

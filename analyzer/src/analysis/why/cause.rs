@@ -3,6 +3,7 @@
 use poolscope_schema::note::Pool;
 use serde::Serialize;
 
+use crate::analysis::is_gpu;
 use crate::replay::{Failure, Room};
 use crate::trace::Trace;
 
@@ -77,7 +78,7 @@ impl Verdict {
             (None, Some(bytes)) => verdict.judge(bytes, bytes, None),
             // The system also refuses for reasons that no trace shows, such as `ulimit -v`.
             (None, None) => {
-                let limit_bytes = host_limit(trace).filter(|_| !pool.name.starts_with("gpu:"));
+                let limit_bytes = host_limit(trace).filter(|_| !is_gpu(&pool.name));
                 if let Some(bytes) = limit_bytes.filter(|&bytes| demand_bytes > bytes) {
                     verdict.judge(bytes, bytes, None);
                 }

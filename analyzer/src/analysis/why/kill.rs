@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::Cause;
 use super::account::MAX_HOLDERS;
 use super::cause::host_limit;
+use crate::analysis::is_gpu;
 use crate::analysis::moment::Moment;
 use crate::analysis::outcome::{self, Outcome};
 use crate::analysis::sites::Site;
@@ -68,7 +69,7 @@ impl Kill {
         let on_host = meta
             .pools
             .iter()
-            .filter(|own| !own.name.starts_with("gpu:") && pool.is_none_or(|id| id == own.id));
+            .filter(|own| !is_gpu(&own.name) && pool.is_none_or(|id| id == own.id));
         let pool = on_host.max_by_key(|pool| outcome::peak_allocated_bytes(trace, pool));
         let limit_bytes = host_limit(trace);
         let is_limit = |(_, sample): &(At, Sample)| {

@@ -1,6 +1,7 @@
 //! The three block tables, and the lists.
 
 use crate::analysis::blocks::{Blocks, Physical, Pinned, Row, SizeRange};
+use crate::analysis::is_gpu;
 use crate::analysis::state::BlockState;
 use crate::render::text::{Format, Table, terminal};
 use crate::render::top::brief;
@@ -67,7 +68,7 @@ fn overall(report: &Blocks) -> Table {
         row("Failed request", size(bytes), "");
     }
     if let Some(Physical { used_bytes, free_bytes, total_bytes }) = report.physical {
-        let place = if report.pool.starts_with("gpu:") { "Device" } else { "Machine" };
+        let place = if is_gpu(&report.pool) { "Device" } else { "Machine" };
         for (what, bytes) in [("used", used_bytes), ("free", free_bytes), ("total", total_bytes)] {
             if let Some(bytes) = bytes {
                 row(&format!("{place} {what}"), size(bytes), "");

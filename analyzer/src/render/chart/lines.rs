@@ -141,7 +141,7 @@ pub fn overlay_chart(overlay: &Overlay, heading: &Heading, logarithmic: bool) ->
         if with_gaps > 0 { format!("events are missing in {with_gaps}") } else { String::new() },
     ]);
     let top = legend(&mut canvas, &entries);
-    let y = size_axis(order.iter().map(|contender| &contender.line), logarithmic, 0.0);
+    let y = size_axis(order.iter().map(|contender| &contender.line), logarithmic, 20.0);
     let panel = Panel::new(area(top, BOTTOM), x_axis(&overlay.timeline), y);
     panel.draw_grid(&mut canvas);
     let styled = named.iter().zip(strokes.iter().copied());

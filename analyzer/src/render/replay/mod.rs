@@ -5,9 +5,8 @@ mod chart;
 pub use chart::chart;
 
 use super::text::{Table, paragraph};
-use crate::replay::caching::MIB;
 use crate::replay::{Comparison, Fidelity, Trial, Trust};
-use crate::units::{count, counted, percent, size};
+use crate::units::{MIB, count, counted, percent, size};
 
 /// The fidelity in a sentence, and what lowers the trust in a list.
 pub(super) fn trust(fidelity: &Fidelity) -> String {

@@ -63,7 +63,9 @@ fn name(text: &str) -> String {
 }
 
 fn sentence(text: &str) -> String {
-    capitalized(text.trim_end_matches('.')) + "."
+    let begins_with_path = text.split(' ').next().is_some_and(|word| word.contains(['.', '/']));
+    let text = text.trim_end_matches('.');
+    if begins_with_path { format!("{text}.") } else { capitalized(text) + "." }
 }
 
 fn during(step: Option<u64>, phase: Option<&str>) -> String {
@@ -134,12 +136,9 @@ fn fix(oom: &Oom) -> Finding {
     let sentences: Vec<String> = if let Some(fix) = fixes.first() {
         let spare =
             fix.headroom_bytes.map(|bytes| format!(", which leaves {} to spare", size(bytes)));
-        vec![
-            format!("Use the setting below{}.", spare.unwrap_or_default()),
-            failure::PROMISE.into(),
-        ]
+        vec![format!("Use the setting below{}.", spare.unwrap_or_default()), failure::promise(oom)]
     } else if *fits_without_cap == Some(true) {
-        vec![failure::UNCAP.into(), failure::PROMISE.into()]
+        vec![failure::UNCAP.into(), failure::promise(oom)]
     } else {
         let unproven =
             unproven_fix.as_ref().map(|_| "This one is unproven, but worth a try.".into());

@@ -26,8 +26,10 @@ pub struct Index {
     /// The pool to open with, as an index into the first run's.
     pub first_pool: usize,
     pub omitted_runs: usize,
-    /// About the runs together.
-    pub findings: Vec<Finding>,
+    /// How many of several processes failed.
+    pub overview: Option<Finding>,
+    /// The ranks that stand out.
+    pub outliers: Option<Finding>,
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -74,11 +76,8 @@ impl Index {
             first_pool: rows.first().map_or(0, |run| run.main_pool),
             runs: rows,
             omitted_runs: 0,
-            findings: (runs.traces.len() > 1)
-                .then_some(overview)
-                .into_iter()
-                .chain(outliers)
-                .collect(),
+            overview: (runs.traces.len() > 1).then_some(overview),
+            outliers,
         }
     }
 

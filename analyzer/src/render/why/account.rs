@@ -4,8 +4,7 @@ use crate::analysis::sites::Site;
 use crate::analysis::top::By;
 use crate::analysis::why::Account;
 use crate::render::text::{Table, indented, line, shorten};
-use crate::replay::caching::MIB;
-use crate::units::{count, counted, duration, percent, size};
+use crate::units::{MIB, count, counted, duration, percent, size};
 
 const MOST_SITE_CHARS: usize = 70;
 

@@ -5,13 +5,10 @@ use crate::analysis::outcome::Status;
 use crate::analysis::why::{Cause, Oom, Parts, Verdict, Why};
 use crate::render::replay::{mebibytes, trust};
 use crate::render::text::{line, paragraph};
-use crate::replay::Remedy;
+use crate::replay::{Remedy, Trust};
 use crate::units::{count, size};
 
 const MOST_FIXES: usize = 3;
-/// What may be said of any fix.
-pub const PROMISE: &str =
-    "That gets past this request in replay; the trace cannot show that the rest fits.";
 pub const UNCAP: &str =
     "Raise the cap that torch.cuda.set_per_process_memory_fraction() sets, or remove it.";
 const MORE: &str = "          ";
@@ -120,6 +117,8 @@ fn room(verdict: &Verdict) -> Option<String> {
 /// Which kind of idle memory is the largest, and the advice that goes with it.
 enum Waste {
     Pinned,
+    /// In segments that hold no live block.
+    Cached,
     OtherStreams,
     OtherPools,
     Pending,
@@ -134,16 +133,13 @@ impl Waste {
         if let Some(free_bytes) = parts.free_bytes.filter(|&bytes| bytes >= oom.request_bytes) {
             return (free_bytes, Waste::Granularity);
         }
-        let own = parts
-            .idle_pinned_bytes
-            .unwrap_or(0)
-            .saturating_add(parts.idle_cached_bytes.unwrap_or(0));
         let kinds = [
             (parts.idle_other_streams_bytes.unwrap_or(0), Waste::OtherStreams),
             (parts.idle_other_pools_bytes.unwrap_or(0), Waste::OtherPools),
             (parts.pending_bytes, Waste::Pending),
             (parts.idle_unlocated_bytes, Waste::Unlocated),
-            (own, Waste::Pinned),
+            (parts.idle_cached_bytes.unwrap_or(0), Waste::Cached),
+            (parts.idle_pinned_bytes.unwrap_or(0), Waste::Pinned),
         ];
         kinds.into_iter().max_by_key(|kind| kind.0).unwrap_or((0, Waste::Unlocated))
     }
@@ -173,6 +169,11 @@ fn idle_story(oom: &Oom) -> String {
             format!(
                 "But {idle} lay idle between live blocks, in pieces of at most {}.",
                 size(usable)
+            )
+        }
+        (Waste::Cached, _) => {
+            format!(
+                "But {idle} lay in wholly free segments, which the allocator did not give back."
             )
         }
         (Waste::OtherStreams, _) => {
@@ -213,7 +214,7 @@ fn fixes(oom: &Oom) -> String {
     let uncaps = oom.remedy.fits_without_cap == Some(true);
     out.extend(uncaps.then(|| say(UNCAP)));
     if uncaps || !fixes.is_empty() {
-        out += &say(PROMISE);
+        out += &say(&promise(oom));
     } else {
         out += &say(&no_fix(oom));
         let remark = || Some("unproven, but worth a try".to_owned());
@@ -223,11 +224,19 @@ fn fixes(oom: &Oom) -> String {
     out.replacen(MORE, "Fix       ", 1)
 }
 
+/// What can be said for a fix.
+pub fn promise(oom: &Oom) -> String {
+    let is_rough = oom.fidelity.as_ref().is_some_and(|fidelity| fidelity.trust == Trust::Low);
+    let replay = if is_rough { "a replay that is only a rough guide" } else { "replay" };
+    format!("That gets past this request in {replay}; the trace cannot show that the rest fits.")
+}
+
 /// Why no setting is offered.
 pub fn no_fix(oom: &Oom) -> String {
+    let is_settled = oom.remedy.replay_is_decisive || oom.verdict.cause != Cause::Fragmented;
     match &oom.not_replayed {
         Some(reason) => format!("No settings were tried: {reason}."),
-        None if oom.remedy.replay_is_decisive || oom.verdict.cause != Cause::Fragmented => format!(
+        None if is_settled && oom.remedy.unproven_fix.is_none() => format!(
             "No allocator setting gets past this request ({} were replayed).",
             oom.remedy.settings_tried
         ),
@@ -287,6 +296,12 @@ fn advice(oom: &Oom) -> Option<&'static str> {
         }
         (Cause::Fragmented, Waste::Pinned) if !oom.account.pins.is_empty() => {
             "Allocate the long-lived blocks that pin idle memory earlier, or free them sooner."
+        }
+        (Cause::Fragmented, Waste::Pinned) => {
+            "Requests of fewer distinct sizes, such as padded batches, leave fewer useless pieces."
+        }
+        (Cause::Fragmented, Waste::Cached) => {
+            "Have the allocator empty its cache before the request."
         }
         _ => return None,
     })

@@ -5,8 +5,8 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::Error;
+pub use crate::units::MIB;
 
-pub const MIB: u64 = 1 << 20;
 pub const MIN_BLOCK_BYTES: u64 = 512;
 /// Rounded requests up to this size go to the small pool.
 pub const SMALL_REQUEST_BYTES: u64 = MIB;

@@ -18,8 +18,12 @@ export function el(tag, attributes = {}, ...children) {
 /** @param {string} id */
 export const byId = (id) => /** @type {HTMLElement} */ (document.getElementById(id));
 
+/** Words in backticks are commands and names. @param {string} text */
+export const withCode = (text) =>
+  text.split("`").map((part, index) => (index % 2 ? el("code", {}, part) : part));
+
 /** @param {string} text */
-export const note = (text) => el("p", { class: "note" }, text);
+export const note = (text) => el("p", { class: "note" }, ...withCode(text));
 
 /** @param {string} id @param {string} title @param {Child[]} children */
 export const section = (id, title, ...children) =>

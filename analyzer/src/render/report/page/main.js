@@ -24,7 +24,7 @@ const LINKS = {
   runs: "Runs",
   process: "Recording",
 };
-const NO_ROOM = "This file had no room for this pool. poolscope report --serve shows every one.";
+const NO_ROOM = "This file had no room for this pool. `poolscope report --serve` shows every one.";
 
 /** @param {string} label @param {string[]} names @param {number} chosen @param {(index: number) => void} choose */
 function switcher(label, names, chosen, choose) {
@@ -75,8 +75,9 @@ class Page {
     ];
     const moment = view && momentSection(view, source, this.choices);
     const open = (/** @type {Run} */ run) => this.open(run).then(() => scrollTo(0, 0));
+    const { overview, outliers } = this.index;
     const parts = [
-      findingsSection([...this.index.findings, ...findings], view),
+      findingsSection([overview ?? [], findings, outliers ?? []].flat(), view),
       view && moment && timelineSection(view, source, this.choices, moment.pick),
       moment?.element,
       view && replaySection(view),
@@ -100,7 +101,7 @@ class Page {
     const readable = this.index.runs.filter((run) => run.status !== "unreadable");
     const runs = readable.sort((a, b) => (a.rank ?? -1) - (b.rank ?? -1) || a.number - b.number);
     const name = (/** @type {Run} */ run) =>
-      `${run.rank === null ? "" : `rank ${run.rank} · `}${run.name} · ${run.status}`;
+      `${run.rank === null ? "" : `rank ${run.rank} · `}${run.status} · ${run.name}`;
     const links = Object.entries(LINKS).filter(([id]) => document.getElementById(id));
     const parts = [
       el("h1", {}, this.index.title),

@@ -39,12 +39,7 @@ function figures(blocks) {
     ["Free", blocks.free_bytes, size, "inside what is reserved"],
     ["Largest free block", blocks.largest_free_bytes, size, ""],
     ["Idle share", blocks.idle_share, percent, "of what is reserved"],
-    [
-      "Fragmentation",
-      blocks.fragmentation,
-      percent,
-      "of what is free lies outside the largest block",
-    ],
+    ["Fragmentation", blocks.fragmentation, percent, "1 − largest / free"],
   ];
   const tiles = all.map(([name, value, format, meaning]) => {
     if (value === null) return null;
@@ -86,7 +81,7 @@ function holders(top) {
     ],
     { search: (site) => [site.name, ...site.frames.map(frameText)].join("\n") },
   );
-  const rest = `${size(top.other_bytes)} more is in ${counted(top.other_sites, "smaller row")}, which poolscope top lists.`;
+  const rest = `${size(top.other_bytes)} more is in ${counted(top.other_sites, "smaller row")}, which \`poolscope top\` lists.`;
   return [grid, top.other_sites > 0 && note(rest)];
 }
 

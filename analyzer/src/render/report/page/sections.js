@@ -1,15 +1,11 @@
 // The sections made of words and tables. Each is null where the trace cannot fill it.
 
-import { button, el, note, section } from "./dom.js";
+import { button, el, note, section, withCode } from "./dom.js";
 import { capitalized, count, counted, sentence, size, time } from "./format.js";
 import { lineChart } from "./lines.js";
 import { siteCell } from "./moment.js";
 import { table } from "./table.js";
 import { Viewport } from "./viewport.js";
-
-/** Words in backticks are commands and names. @param {string} text */
-const withCode = (text) =>
-  text.split("`").map((part, index) => (index % 2 ? el("code", {}, part) : part));
 
 /** May wrap after each comma. @param {string} text */
 const breakable = (text) =>
@@ -27,7 +23,7 @@ const factList = (facts) =>
 export function findingsSection(findings, view) {
   const entries = findings.flatMap(({ topic, text, line, is_alarm }) => [
     el("dt", is_alarm ? { class: "alarm" } : {}, topic),
-    el("dd", {}, text, line && el("pre", { class: "line" }, line)),
+    el("dd", {}, ...withCode(text), line && el("pre", { class: "line" }, line)),
   ]);
   const account = view?.why_text;
   return section(
@@ -38,7 +34,7 @@ export function findingsSection(findings, view) {
       el(
         "details",
         {},
-        el("summary", {}, "The full account, as poolscope why gives it"),
+        el("summary", {}, ...withCode("The full account, as `poolscope why` gives it")),
         el("pre", { tabindex: "0" }, account),
       ),
     ...(view?.omissions ?? []).map((omission) => note(omission)),
@@ -207,7 +203,7 @@ export function runsSection(index, current, open) {
         : {},
     ),
     index.omitted_runs > 0 &&
-      note(`${count(index.omitted_runs)} more did not fit; poolscope summary lists them all.`),
+      note(`${count(index.omitted_runs)} more did not fit; \`poolscope summary\` lists them all.`),
   );
 }
 

@@ -17,7 +17,8 @@ interface Index {
   runs: Run[];
   first_pool: number;
   omitted_runs: number;
-  findings: Finding[];
+  overview: Finding | null;
+  outliers: Finding | null;
 }
 
 interface Run {

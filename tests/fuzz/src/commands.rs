@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use poolscope::Reader;
 use poolscope_tests::binary;
 
 /// Each gets the file `input` as its last argument.
@@ -49,6 +50,13 @@ impl Bench {
 
     pub fn add(&self, name: &str, bytes: &[u8]) {
         std::fs::write(self.0.path().join(name), bytes).unwrap();
+    }
+
+    /// Decodes all of the input and counts its events. `None` if it is refused.
+    pub fn read(&self) -> Option<(Reader, u64)> {
+        let (reader, mut events) = (Reader::open(self.0.path().join("input")).ok()?, 0);
+        reader.for_each_event(.., |_| events += 1).unwrap();
+        Some((reader, events))
     }
 
     pub fn run(self, command: &str) {

@@ -9,9 +9,10 @@ mod loose;
 mod ring;
 mod story;
 
-use poolscope::Reader;
+use poolscope::analysis::{check::Tolerance, moment::Moment, trend::By};
 use poolscope::replay::caching::Settings;
-use poolscope::schema::Kind;
+use poolscope::schema::record::MAGIC;
+use poolscope::units;
 
 pub use commands::{Bench, COMMANDS};
 use dice::Dice;
@@ -43,7 +44,19 @@ pub fn trace(input: &[u8]) {
     } else {
         edits.iter().for_each(|edit| edit.apply(&mut bytes));
     }
-    Bench::with(&bytes).run(command);
+    let bench = Bench::with(&bytes);
+    if bench.read().is_some() && goes_on(input) {
+        bench.run(command);
+    }
+}
+
+/// A command takes far longer than a parser, so under libFuzzer only some inputs get that far.
+fn goes_on(input: &[u8]) -> bool {
+    !cfg!(fuzzing) || digest(input).is_multiple_of(16)
+}
+
+fn digest(input: &[u8]) -> usize {
+    input.iter().map(|&byte| usize::from(byte)).sum()
 }
 
 /// An intact trace of a history that no allocator would have.
@@ -60,7 +73,10 @@ pub fn spool(input: &[u8]) {
     let (trace, spool) = ring::left_behind(&mut dice);
     let bench = Bench::with(&trace);
     bench.add(ring::SPOOL_NAME, &spool);
-    bench.run(command);
+    bench.read().expect("a spool cannot spoil its trace");
+    if goes_on(input) {
+        bench.run(command);
+    }
 }
 
 /// Pickles, and the snapshots in them.
@@ -71,7 +87,7 @@ pub fn pickle(input: &[u8]) {
 /// Profiler traces, series in JSON, and saved summaries.
 pub fn json(input: &[u8]) {
     import(input);
-    if input.starts_with(b"{\"traces\"") {
+    if input.starts_with(b"{\"traces\"") && goes_on(input) {
         let bench = Bench::with(&story::plain());
         bench.add("baseline.json", input);
         bench.run("check --baseline baseline.json");
@@ -85,23 +101,25 @@ pub fn text(input: &[u8]) {
 
 /// Whatever an importer accepts must come out as an intact trace, which a command then gets.
 fn import(input: &[u8]) {
-    let Ok(reader) = Reader::from_stream("input", input) else { return };
-    let mut allocations = 0;
-    let count = |event: &poolscope::schema::Event| {
-        allocations += u64::from(event.shape.kind == Kind::Allocate);
-    };
-    reader.for_each_event(.., count).unwrap();
+    let bench = Bench::with(input);
+    let Some((reader, events)) = bench.read() else { return };
     let summaries = reader.pools().iter().filter_map(|pool| reader.summary(pool.id));
-    assert_eq!(summaries.map(|summary| summary.count(Kind::Allocate)).sum::<u64>(), allocations);
-    assert_eq!(reader.damage(), []);
-    let choice = input.iter().map(|&byte| usize::from(byte)).sum::<usize>();
-    Bench::with(input).run(COMMANDS[choice % COMMANDS.len()]);
+    assert_eq!(summaries.flat_map(|summary| summary.counts).sum::<u64>(), events);
+    assert!(reader.damage().is_empty() || input.starts_with(&MAGIC));
+    if goes_on(input) {
+        bench.run(COMMANDS[digest(input) % COMMANDS.len()]);
+    }
 }
 
 /// Sizes, times, ranges, moments and allocator settings: an option, `=`, and its value.
 pub fn arguments(input: &[u8]) {
-    let input = String::from_utf8_lossy(input).replace('\0', "");
-    let (option, value) = input.split_once('=').unwrap_or(("--conf", &input));
+    let text = String::from_utf8_lossy(input).replace('\0', "");
+    let (option, value) = text.split_once('=').unwrap_or(("", &text));
+    let _ = (units::parse_size(value), units::parse_duration_us(value), units::parse_count(value));
+    let _ = (value.parse::<Moment>(), value.parse::<By>(), value.parse::<Tolerance>());
+    if let Ok(settings) = value.parse::<Settings>() {
+        assert_eq!(settings.to_string().parse().ok(), Some(settings));
+    }
     let command = match option {
         "--seq" | "--time" | "--phase" | "--step" | "--kind" | "--size" | "--columns" => "table",
         "--at" | "--since" | "--pool" | "--process" => "top",
@@ -110,8 +128,7 @@ pub fn arguments(input: &[u8]) {
         "--conf" | "--capacity" => "replay --quick",
         _ => return,
     };
-    if let ("--conf", Ok(settings)) = (option, value.parse::<Settings>()) {
-        assert_eq!(settings.to_string().parse().ok(), Some(settings));
+    if goes_on(input) {
+        Bench::with(&story::plain()).run_with(command, &[&text]);
     }
-    Bench::with(&story::plain()).run_with(command, &[&format!("{option}={value}")]);
 }

@@ -63,9 +63,12 @@ fn name(text: &str) -> String {
 }
 
 fn sentence(text: &str) -> String {
-    let begins_with_path = text.split(' ').next().is_some_and(|word| word.contains(['.', '/']));
+    let begins_with_name = text
+        .split(' ')
+        .next()
+        .is_some_and(|word| word.contains(|c: char| matches!(c, '.' | '/' | '0'..='9')));
     let text = text.trim_end_matches('.');
-    if begins_with_path { format!("{text}.") } else { capitalized(text) + "." }
+    if begins_with_name { format!("{text}.") } else { capitalized(text) + "." }
 }
 
 fn during(step: Option<u64>, phase: Option<&str>) -> String {

@@ -9,6 +9,7 @@ import { lastAtOrBefore } from "./viewport.js";
  * A pool's totals after each of a row of entries: single events, or slices of many.
  * @typedef {object} Track
  * @property {number[]} x Rising.
+ * @property {number[]} xEnd Where each entry ends.
  * @property {number[]} firstSeq
  * @property {number[]} lastSeq
  * @property {Curve} allocated
@@ -46,7 +47,7 @@ function trackOfEvents(events, axis) {
     .map(totals)
     .map(curve);
   const x = axis === "seq" ? seq : rising(timeUs);
-  return { x, firstSeq: seq, lastSeq: seq, allocated, reserved, events, timeUs };
+  return { x, xEnd: x, firstSeq: seq, lastSeq: seq, allocated, reserved, events, timeUs };
 }
 
 /** @param {Chart} chart @returns {Track} */
@@ -58,6 +59,7 @@ function trackOfChart({ slices }) {
   });
   return {
     x: rising(slices.map((slice) => slice.x[0])),
+    xEnd: slices.map((slice) => slice.x[1]),
     firstSeq: slices.map((slice) => slice.seqs.start),
     lastSeq: slices.map((slice) => slice.seqs.end - 1),
     allocated: curve("allocated"),

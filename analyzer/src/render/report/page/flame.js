@@ -36,7 +36,8 @@ export function flameGraph(list, estimated) {
       const style =
         `left: ${from * 100}%; width: ${(to - from) * 100}%; top: ${call.depth * CALL_HEIGHT}px; ` +
         `background: hsl(${hueOf(call.name)} 75% var(--tint))`;
-      const label = to - from > 0.02 ? `${call.name} · ${size(call.bytes)}` : "";
+      const label =
+        to - from > 0.02 ? `${call.name} · ${estimated ? "~" : ""}${size(call.bytes)}` : "";
       const element = button(label, () => zoomTo(call)?.focus(), {
         style,
         "aria-label": lines.join(": "),

@@ -20,9 +20,9 @@ export const hex = (value) => `0x${value.toString(16)}`;
 /** @param {string} text */
 export const capitalized = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 
-/** A path at its start keeps its case. @param {string} text */
+/** A path or a pool's name at its start keeps its case. @param {string} text */
 export const sentence = (text) =>
-  (/^\S*[./]/.test(text) ? text : capitalized(text)).replace(/\.?$/, ".");
+  (/^\S*[./\d]/.test(text) ? text : capitalized(text)).replace(/\.?$/, ".");
 
 /** @param {number} bytes */
 export function size(bytes) {

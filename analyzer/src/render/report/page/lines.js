@@ -109,10 +109,9 @@ export function readLandmarks({ bands, marks, holes }, x, reach) {
 /** @param {Pen} pen @param {Plot} plot @param {Line} line @param {Scale} scale @param {number} style */
 export function drawLine(pen, plot, line, scale, style) {
   const { color, dash } = STROKES[style % STROKES.length];
-  const { from, span } = plot.viewport;
   pen.beginPath();
   for (const [x, bytes] of pointsInView(line, plot.viewport)) {
-    pen.lineTo(plot.left + ((x - from) / span) * plot.width, scale(bytes));
+    pen.lineTo(plot.farPixel(x), scale(bytes));
   }
   [pen.strokeStyle, pen.lineWidth] = [theme(color), 1.6];
   pen.setLineDash(dash);
@@ -200,8 +199,7 @@ export function stackedChart(viewport, stacked) {
     draw(pen, plot) {
       const first = Math.max(0, lastAtOrBefore(xs, viewport.from));
       const shown = [...xs.keys()].slice(first, lastAtOrBefore(xs, viewport.to) + 2);
-      const pixel = (/** @type {number} */ at) =>
-        plot.left + ((xs[at] - viewport.from) / viewport.span) * plot.width;
+      const pixel = (/** @type {number} */ at) => plot.farPixel(xs[at]);
       const scale = plot.sizeAxis(pen, plot.bottom, 6, Math.max(...shown.map((at) => total[at])));
       plot.clipped(pen, () => {
         const labels = stacked.sites.map(([, bytes], site) => {
@@ -258,6 +256,10 @@ export function stackedChart(viewport, stacked) {
       name,
     ),
   );
+  const late =
+    xs[0] > viewport.least + (viewport.most - viewport.least) / 50
+      ? " Call sites are known only from where the bands begin."
+      : "";
   const estimates = stacked.estimated ? " Stacks were sampled, so the bands are estimates." : "";
   return el(
     "div",
@@ -266,7 +268,7 @@ export function stackedChart(viewport, stacked) {
     el("div", { class: "legend" }, ...entries),
     canvas,
     note(
-      `Drawn from ${counted(xs.length, "instant")}, so a short spike may show only in the chart above.${estimates}`,
+      `Drawn from ${counted(xs.length, "instant")}, so a short spike may show only in the chart above.${late}${estimates}`,
     ),
   );
 }

@@ -1,13 +1,15 @@
-// The fragmentation map: segments at one scale, wrapped like text, with each block's owner on hover.
+// The fragmentation map: segments wrapped like text, with each block's owner on hover.
 
 import { el, hideTip, keepDrawn, legend, note, penOf, showTip, theme } from "./dom.js";
-import { counted, exactSize, hex, size } from "./format.js";
+import { count, counted, exactSize, hex, size } from "./format.js";
 
 const BAR_HEIGHT = 18;
 const LINE_HEIGHT = 23;
 const BAR_GAP = 4;
 /** The bytes fill about this many lines. */
 const MAP_LINES = 10;
+/** A part whose segments would be narrower than this, on average, is enlarged. */
+const LEAST_BAR_WIDTH = 30;
 
 /** @typedef {{x: number, y: number, width: number}} Box */
 /** @typedef {{cell: Cell, address: number, barBytes: number, boxes: Box[]}} Placed */
@@ -37,23 +39,27 @@ function layOut(map, width) {
   const headings = map.sections.map(({ name, bars }) => {
     const top = y;
     [x, y] = [0, y + 20];
+    const bytes = bytesOf(bars.flatMap((bar) => bar.cells));
+    const wanted = Math.min(bars.length * LEAST_BAR_WIDTH, width);
+    const zoom = Math.max(1, Math.floor(wanted / Math.max(1, bytes) / perByte));
+    const scale = perByte * zoom;
     for (const bar of bars) {
       const barBytes = bytesOf(bar.cells);
-      if (x > 0 && x + barBytes * perByte > width && barBytes * perByte < width / 4)
+      if (x > 0 && x + barBytes * scale > width && barBytes * scale < width / 4)
         [x, y] = [0, y + LINE_HEIGHT];
       const start = [x, y];
-      outlines.push(...advance(barBytes * perByte));
+      outlines.push(...advance(barBytes * scale));
       [x, y] = start;
       let address = bar.address;
       for (const cell of bar.cells) {
-        placed.push({ cell, address, barBytes, boxes: advance(cell.size_bytes * perByte) });
+        placed.push({ cell, address, barBytes, boxes: advance(cell.size_bytes * scale) });
         address += cell.size_bytes;
       }
       x += BAR_GAP;
     }
     y += LINE_HEIGHT + 4;
-    const bytes = size(bytesOf(bars.flatMap((bar) => bar.cells)));
-    const text = `${name}: ${counted(bars.length, map.has_segments ? "segment" : "cluster")}, ${bytes}`;
+    const enlarged = zoom > 1 ? `, enlarged ${count(zoom)} times` : "";
+    const text = `${name}: ${counted(bars.length, map.has_segments ? "segment" : "cluster")}, ${size(bytes)}${enlarged}`;
     return { text, top };
   });
   return { placed, outlines, headings, height: y, perByte };
@@ -65,7 +71,7 @@ function readCell(map, { cell, address, barBytes }) {
   const states = {
     used: "Used",
     pending: "Pending free",
-    free: map.has_segments ? "Free" : "Not live",
+    free: map.has_segments ? "Free" : "No known live block",
   };
   const place = `At ${hex(address)}${map.has_segments ? `, in a segment of ${size(barBytes)}` : ""}`;
   if (cell.blocks > 1) {
@@ -120,7 +126,7 @@ export function fragmentationMap(map, failedBytes) {
       pen.strokeRect(x, y - 1, width, BAR_HEIGHT + 2);
     if (!failedBytes) return;
     const lines = (failedBytes * layout.perByte) / (canvas.clientWidth - 2);
-    const scale = lines > 1 ? `${lines.toFixed(1)} lines long at this scale` : "at the same scale";
+    const scale = lines > 1 ? `${lines.toFixed(1)} lines long` : "to scale";
     pen.fillStyle = theme("alarm");
     pen.fillText(`The failed request, ${size(failedBytes)}, ${scale}`, 0, layout.height + 10);
     pen.fillRect(0, layout.height + 20, Math.max(1, failedBytes * layout.perByte), BAR_HEIGHT);
@@ -159,7 +165,7 @@ export function fragmentationMap(map, failedBytes) {
   /** @type {[string, string, string][]} */
   const entries = [
     ["■", "allocated", "Used"],
-    ["□", "faint", map.has_segments ? "Free" : "Not live"],
+    ["□", "faint", map.has_segments ? "Free" : "No known live block"],
   ];
   if (layout.placed.some(({ cell }) => cell.state === "pending"))
     entries.push(["▤", "pending", "Freed, not yet reusable"]);

@@ -1,6 +1,6 @@
 // The paired chart: request sizes above a common zero line, and the pool's totals below it.
 
-import { theme } from "./dom.js";
+import { el, theme } from "./dom.js";
 import { capitalized, count, exactSize, size, time } from "./format.js";
 import {
   drawLandmarks,
@@ -75,21 +75,35 @@ function drawDensity(pen, plot, { timeline, requests: { density } }, scale) {
   const [first, last] = [cellOf(plot.viewport.from), cellOf(plot.viewport.to)];
   const joined = Math.ceil((last - first + 1) / plot.width);
   const fullest = counts.reduce((a, b) => Math.max(a, b), 1) * joined;
-  pen.fillStyle = theme("request");
-  for (let cell = first; cell <= last; cell += joined) {
-    const [from, to] = [cell, cell + joined].map((at) =>
-      Math.round(plot.pixel(timeline.from + at * cellSpan)),
-    );
+  const shades = new ImageData(Math.ceil((last - first + 1) / joined), rows);
+  for (let column = 0; column < shades.width; column++) {
+    const cell = first + column * joined;
     for (let row = 0; row < rows; row++) {
       let requests = 0;
       for (let at = cell; at < cell + joined; at++) requests += counts[at * rows + row] ?? 0;
-      if (requests === 0) continue;
-      pen.globalAlpha = 0.25 + (0.75 * Math.log(requests)) / Math.log(fullest + 1);
-      const [top, bottom] = [Math.round(edges[row + 1]), Math.round(edges[row])];
-      pen.fillRect(from, top, to - from, Math.max(1, bottom - top));
+      const alpha = requests && 0.25 + (0.75 * Math.log(requests)) / Math.log(fullest + 1);
+      shades.data[4 * (row * shades.width + column) + 3] = 255 * alpha;
     }
   }
-  pen.globalAlpha = 1;
+  const image = tinted(shades, theme("request"));
+  const [from, to] = [first, first + shades.width * joined].map((cell) =>
+    plot.farPixel(timeline.from + cell * cellSpan),
+  );
+  pen.imageSmoothingEnabled = false;
+  for (let row = 0; row < rows; row++) {
+    const [top, bottom] = [Math.round(edges[row + 1]), Math.round(edges[row])];
+    pen.drawImage(image, 0, row, shades.width, 1, from, top, to - from, Math.max(1, bottom - top));
+  }
+}
+
+/** An image in one color, with the opacities of `shades`. @param {ImageData} shades @param {string} color */
+function tinted(shades, color) {
+  const image = el("canvas", { width: `${shades.width}`, height: `${shades.height}` });
+  const pen = /** @type {Pen} */ (image.getContext("2d"));
+  pen.putImageData(shades, 0, 0);
+  [pen.globalCompositeOperation, pen.fillStyle] = ["source-in", color];
+  pen.fillRect(0, 0, shades.width, shades.height);
+  return image;
 }
 
 /** Steps, of which each pixel column keeps the lowest and the highest.
@@ -97,26 +111,40 @@ function drawDensity(pen, plot, { timeline, requests: { density } }, scale) {
  * @param {"allocated" | "reserved"} name */
 function drawCurve(pen, plot, track, scale, name) {
   const [curve, [first, end]] = [track[name], entriesInView(track, plot.viewport)];
-  /** @type {{x: number, least: number, most: number, last: number}[]} */
+  /** @type {{x: number, end: number, least: number, most: number, last: number}[]} */
   const columns = [];
   for (let at = first; at < end; at++) {
     const [least, most, last] = [curve.least[at], curve.most[at], curve.last[at]];
     if (least === null || most === null || last === null) continue;
     const [x, open] = [Math.round(plot.pixel(track.x[at])), columns.at(-1)];
-    if (open?.x !== x) columns.push({ x, least, most, last });
+    const end = Math.round(plot.pixel(track.xEnd[at]));
+    if (open?.x !== x) columns.push({ x, end, least, most, last });
     else
       Object.assign(open, {
+        end,
         least: Math.min(open.least, least),
         most: Math.max(open.most, most),
         last,
       });
   }
   if (columns.length === 0) return;
-  const line = new Path2D();
+  const [line, bands] = [new Path2D(), new Path2D()];
   let held = columns[0].least;
-  for (const { x, least, most, last } of columns) {
-    for (const bytes of [held, ...(last < held ? [most, least] : [least, most]), last])
-      line.lineTo(x, scale(bytes));
+  for (const { x, end, least, most, last } of columns) {
+    if (end - x > 2) {
+      // Only its extremes are known of a summary that is wider than a line.
+      for (const [at, bytes] of [
+        [x, held],
+        [x, most],
+        [end, most],
+        [end, last],
+      ])
+        line.lineTo(at, scale(bytes));
+      bands.rect(x, scale(least), end - x, scale(most) - scale(least));
+    } else {
+      for (const bytes of [held, ...(last < held ? [most, least] : [least, most]), last])
+        line.lineTo(x, scale(bytes));
+    }
     held = last;
   }
   line.lineTo(plot.left + plot.width, scale(held));
@@ -126,6 +154,8 @@ function drawCurve(pen, plot, track, scale, name) {
   pen.fillStyle = pen.strokeStyle = theme(name);
   [pen.globalAlpha, pen.lineWidth, pen.lineJoin] = [name === "reserved" ? 0.08 : 0.2, 1.4, "round"];
   pen.fill(area);
+  pen.globalAlpha *= 2;
+  pen.fill(bands);
   pen.globalAlpha = 1;
   pen.setLineDash(name === "reserved" ? [6, 3] : []);
   pen.stroke(line);

@@ -21,6 +21,8 @@ const LEAST_DRAG = 6;
 
 export class Plot {
   left = 62;
+  /** Between the axes, as last drawn. */
+  width = 1;
   /** @type {{x: number, pans: boolean} | null} */
   drag = null;
   /** The picture without the cursor. */
@@ -45,14 +47,14 @@ export class Plot {
     this.listen();
   }
 
-  get width() {
-    return Math.max(1, this.canvas.clientWidth - this.left - 10);
+  /** However far outside the chart that is. @param {number} x */
+  farPixel(x) {
+    return this.left + ((x - this.viewport.from) / this.viewport.span) * this.width;
   }
 
-  /** @param {number} x */
+  /** No more than the chart's width outside it. @param {number} x */
   pixel(x) {
-    const share = (x - this.viewport.from) / this.viewport.span;
-    return this.left + Math.max(-1, Math.min(share, 2)) * this.width;
+    return Math.max(this.left - this.width, Math.min(this.farPixel(x), this.left + 2 * this.width));
   }
 
   /** @param {MouseEvent} event */
@@ -62,6 +64,7 @@ export class Plot {
   }
 
   draw() {
+    this.width = Math.max(1, this.canvas.clientWidth - this.left - 10);
     const pen = penOf(this.canvas, this.content.height);
     const longest = pen.measureText(this.viewport.label(this.viewport.to)).width;
     pen.textAlign = "center";

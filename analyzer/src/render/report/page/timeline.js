@@ -70,7 +70,7 @@ function detailLine(viewport, pyramid, source) {
     const grain = axis === "seq" ? `${count(perColumn)} events` : viewport.label(perColumn);
     const more = source.isServed
       ? "Zoom in for single events, where the trace has them."
-      : `This file has ${pyramid.stretches.length ? "single events only near the peak, failures and the end" : "no single events"}; ` +
+      : `This file has ${pyramid.stretches.length ? "single events only for some stretches, such as the end" : "no single events"}; ` +
         "poolscope report --serve reaches all that the trace holds.";
     line.textContent = track.events
       ? `${shown}, with every event shown.`

@@ -16,7 +16,9 @@ fn main() {
         return;
     }
     let package = PathBuf::from(variable("CARGO_MANIFEST_DIR"));
-    for source in [package.join("src"), package.join("Cargo.toml"), package.join("../schema/src")] {
+    for source in ["src", "python/_poolscope_agent", "Cargo.toml", "../schema/src"]
+        .map(|path| package.join(path))
+    {
         if source.exists() {
             println!("cargo::rerun-if-changed={}", source.display());
         }

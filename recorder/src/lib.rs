@@ -27,8 +27,8 @@
 
 #![cfg(target_os = "linux")]
 #![deny(unsafe_code)]
-// The preload library uses only the writing half.
-#![cfg_attr(not(feature = "sealer"), allow(dead_code, unused_imports))]
+// Each build uses a part of the crate, so only one with all features can tell what is unused.
+#![cfg_attr(not(all(feature = "sealer", feature = "preload")), allow(dead_code, unused_imports))]
 
 mod api;
 #[cfg(all(feature = "sealer", feature = "embed-preload"))]

@@ -16,14 +16,33 @@ pub enum Stacks {
     All,
 }
 
-/// Which pools to record.
+/// Which pools to record. All but `None` include those that the program reports itself.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Pools {
-    /// The heap, and every pool that the program reports.
+    /// The heap until a framework's tensors appear, then those instead.
     #[default]
     Auto,
+    Heap,
+    Tensors,
+    HeapAndTensors,
     /// Only samples and marks.
     None,
+}
+
+impl Pools {
+    const NAMES: [(&str, Pools); 6] = [
+        ("auto", Pools::Auto),
+        ("heap", Pools::Heap),
+        ("tensors", Pools::Tensors),
+        ("heap,tensors", Pools::HeapAndTensors),
+        ("tensors,heap", Pools::HeapAndTensors),
+        ("none", Pools::None),
+    ];
+
+    pub(crate) fn has_tensors(self) -> bool {
+        !matches!(self, Pools::Heap | Pools::None)
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -33,6 +52,8 @@ pub struct Options {
     pub directory: PathBuf,
     pub stacks: Stacks,
     pub pools: Pools,
+    /// Also keeps the streams, request sizes and segments of PyTorch's GPU pools.
+    pub exact: bool,
     /// The most that the recording may keep on disk, spools included.
     pub max_bytes: u64,
     pub labels: Vec<(String, String)>,
@@ -48,6 +69,7 @@ pub struct Options {
 pub(crate) const DIRECTORY: &str = "POOLSCOPE_DIR";
 const STACKS: &str = "POOLSCOPE_STACKS";
 const POOLS: &str = "POOLSCOPE_POOLS";
+const EXACT: &str = "POOLSCOPE_EXACT";
 const MAX_BYTES: &str = "POOLSCOPE_MAX_BYTES";
 const LABELS: &str = "POOLSCOPE_LABELS";
 const SPOOL_DIRECTORY: &str = "POOLSCOPE_SPOOL_DIR";
@@ -64,6 +86,7 @@ impl Options {
             directory: directory.into(),
             stacks: Stacks::default(),
             pools: Pools::default(),
+            exact: false,
             max_bytes: Options::DEFAULT_MAX_BYTES,
             labels: Vec::new(),
             spool_directory: sys::variable(SPOOL_DIRECTORY).map(PathBuf::from),
@@ -80,6 +103,7 @@ impl Options {
         Some(Options {
             stacks: text(STACKS).and_then(|value| value.parse().ok()).unwrap_or_default(),
             pools: text(POOLS).and_then(|value| value.parse().ok()).unwrap_or_default(),
+            exact: text(EXACT).is_some_and(|value| value == "1"),
             max_bytes: text(MAX_BYTES)
                 .and_then(|value| value.parse().ok())
                 .unwrap_or(defaults.max_bytes),
@@ -97,12 +121,14 @@ impl Options {
             Stacks::Sampled => "sampled",
             Stacks::All => "all",
         };
+        let pools = Pools::NAMES.into_iter().find(|&(_, pools)| pools == self.pools);
         vec![
             (DIRECTORY, self.directory.clone().into()),
             (RUN, self.run_id.clone().into()),
             (SEALER, self.sealer.clone().unwrap_or_default().into()),
             (STACKS, stacks.into()),
-            (POOLS, if self.pools == Pools::None { "none" } else { "auto" }.into()),
+            (POOLS, pools.map_or("", |(name, _)| name).into()),
+            (EXACT, if self.exact { "1" } else { "" }.into()),
             (MAX_BYTES, self.max_bytes.to_string().into()),
             (LABELS, encode_labels(&self.labels).into()),
             (SPOOL_DIRECTORY, self.spool_directory.clone().unwrap_or_default().into()),
@@ -127,11 +153,8 @@ impl FromStr for Pools {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Pools, Self::Err> {
-        match text {
-            "auto" | "heap" => Ok(Pools::Auto),
-            "none" => Ok(Pools::None),
-            _ => Err("expected auto, heap or none"),
-        }
+        let found = Pools::NAMES.into_iter().find(|&(name, _)| name == text);
+        found.map(|(_, pools)| pools).ok_or("expected auto, none, heap, tensors or heap,tensors")
     }
 }
 

@@ -43,7 +43,7 @@ pub enum Counter {
     RecordPid,
     CommandPid,
     CommandStatus,
-    /// `record` raises the first; the sealer copies it to the second after its next full round.
+    /// Whoever waits for traces raises the first; the sealer copies it to the second after its next full round.
     SyncAsked,
     SyncDone,
     /// Spools that the sealer has open.
@@ -54,6 +54,8 @@ pub enum Counter {
     MarksRead,
     /// Set when the sealer has finished its last trace and removed the station.
     Retired,
+    /// Set once a process has recorded a framework's tensors.
+    HasTensors,
 }
 
 /// Files take whole blocks.
@@ -228,6 +230,17 @@ impl Station {
             }
         }
         true
+    }
+
+    /// Asks the sealer to finish the traces that have ended. Returns what `has_settled` takes.
+    pub fn ask_to_settle(&self) -> u64 {
+        let asked = self.add(Counter::SyncAsked, 1) + 1;
+        self.ring_doorbell();
+        asked
+    }
+
+    pub fn has_settled(&self, asked: u64) -> bool {
+        self.get(Counter::SyncDone) >= asked || self.get(Counter::Retired) != 0
     }
 
     pub fn count_unrecorded(&self, cause: &io::Error) {

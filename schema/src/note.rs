@@ -44,10 +44,12 @@ pub enum Body {
     Sample(Box<Sample>),
     Gap(Gap),
     Ending(Ending),
-    /// An error that the program reported. The phase open at this note is the failed phase.
+    /// An error that the program reported.
     Error {
         type_name: String,
         message: String,
+        /// The span in which it arose, which may have ended since. `None` is the one that is open.
+        span: Option<u64>,
     },
     Label {
         key: String,
@@ -144,6 +146,8 @@ pub enum Basis {
     SinceStart,
     /// Paddle's: allocated is read before an allocation, and reserved is the peak so far.
     Paddle,
+    /// Summed, for a heap that was recorded only until a framework's tensors appeared.
+    UntilTensors,
 }
 
 /// Which allocations carry a stack.

@@ -152,7 +152,7 @@ impl Job {
             if self.fails && step + 1 == self.steps {
                 out.event(Kind::Failed, 1024 * MIB, None, Some(3));
                 let (type_name, message) = ("OutOfMemoryError".into(), "out of memory".into());
-                out.note(Body::Error { type_name, message });
+                out.note(Body::Error { type_name, message, span: None });
                 break;
             }
             for (address, bytes) in [activations, gradients] {

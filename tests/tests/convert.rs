@@ -170,7 +170,11 @@ fn scrubbing_leaves_no_name_anywhere() {
         Body::Label { key: "hostname".into(), value: "elsewhere".into() },
         Body::Label { key: "note".into(), value: "for trent and victor".into() },
         Body::Mark { name: "saved /home/mallory/hidden/1.pt".into() },
-        Body::Error { type_name: "OSError".into(), message: "peggy may not write".into() },
+        Body::Error {
+            type_name: "OSError".into(),
+            message: "peggy may not write".into(),
+            span: None,
+        },
     ];
     let original = trace(&events(4), 0, &bodies.map(|body| Note::at(0, body)));
     let copy = import(&original, &["--scrub"]);

@@ -74,7 +74,8 @@ fn filters_select_events_and_leave_their_totals_alone() {
 #[test]
 fn the_ending_gives_status_error_and_phase() {
     let directory = tempfile::tempdir().unwrap();
-    let error = |name: &str| Some(Body::Error { type_name: name.into(), message: "no".into() });
+    let error =
+        |name: &str| Some(Body::Error { type_name: name.into(), message: "no".into(), span: None });
     let signal = |signal, out_of_memory| Some(Ending::Signalled { signal, out_of_memory });
     let failure = Some(Ending::Exited { code: 1 });
     for (ending, error, refused, expected) in [

@@ -123,7 +123,11 @@ fn odd_text_stays_text_and_odd_numbers_do_no_harm() {
         script.event(0, kind, u64::MAX).event(0, kind, 0).event(0, kind, 1 << 63);
     }
     script.note(Body::Gap(Gap { events: Some(u64::MAX), cause: odd.clone() })).seq = u64::MAX - 1;
-    script.event(0, Kind::Allocate, 1).note(Body::Error { type_name: odd.clone(), message: odd });
+    script.event(0, Kind::Allocate, 1).note(Body::Error {
+        type_name: odd.clone(),
+        message: odd,
+        span: None,
+    });
     script.save(None, directory.path().join("t.pscope"));
 
     for command in [

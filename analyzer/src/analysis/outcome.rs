@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use poolscope_schema::note::{Ending, Pool};
+use poolscope_schema::note::{Basis, Ending, Pool};
 use poolscope_schema::{Kind, PoolId};
 use serde::Serialize;
 
@@ -150,9 +150,9 @@ pub fn interest(trace: &Trace, pool: Option<PoolId>) -> impl Ord + Send + use<> 
     (weight.is_some(), earliness, status.is_failure(), weight, rss)
 }
 
-fn weight(trace: &Trace, pool: &Pool) -> (bool, u64) {
+fn weight(trace: &Trace, pool: &Pool) -> ((bool, bool), u64) {
     let peak_bytes = peak_allocated_bytes(trace, pool);
-    (is_gpu(&pool.name) && peak_bytes > 0, peak_bytes)
+    ((is_gpu(&pool.name) && peak_bytes > 0, pool.basis != Basis::UntilTensors), peak_bytes)
 }
 
 fn has_failures(trace: &Trace, pool: PoolId) -> bool {

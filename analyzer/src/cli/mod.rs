@@ -52,6 +52,10 @@ enum Command {
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
     Seal,
+    /// Unpack the preload library and print its path, for the Python package
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    Library,
     /// Say what happened: how each trace ended, and its pools' counts and peaks
     Summary(summary::Args),
     /// Draw the paired chart of request sizes and pool totals
@@ -104,6 +108,8 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> 
         Command::Mark(args) => record::mark::run(&args),
         #[cfg(target_os = "linux")]
         Command::Seal => record::seal(),
+        #[cfg(target_os = "linux")]
+        Command::Library => record::print_library(&context),
         Command::Summary(args) => summary::run(&args, &context),
         Command::Plot(args) => plot::run(&args, &context),
         Command::Table(args) => table::run(&args, &context),

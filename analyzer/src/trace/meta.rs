@@ -41,7 +41,7 @@ pub struct ReportedError {
     pub at: At,
     pub type_name: String,
     pub message: String,
-    /// The innermost span that was open, as an index into [`Meta::spans`].
+    /// The innermost span that was open when it arose, as an index into [`Meta::spans`].
     pub span: Option<usize>,
 }
 
@@ -178,17 +178,17 @@ impl Builder {
                     spans.push(Span { name, step, thread, begin: at, end: None, parent });
                 }
                 Body::SpanEnd { id } => {
-                    if let Some(index) = by_id.remove(&id) {
-                        open.remove(&index);
+                    if let Some(&index) = by_id.get(&id).filter(|&index| open.remove(index)) {
                         spans[index].end = Some(at);
                     }
                 }
-                Body::Error { type_name, message } => {
+                Body::Error { type_name, message, span } => {
+                    let named = span.and_then(|id| by_id.get(&id).copied());
                     self.meta.errors.push(ReportedError {
                         at,
                         type_name,
                         message,
-                        span: innermost(at.thread),
+                        span: named.or_else(|| innermost(at.thread)),
                     });
                 }
                 _ => {}

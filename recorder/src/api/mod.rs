@@ -6,7 +6,7 @@ mod pool;
 #[cfg(feature = "sealer")]
 mod recording;
 mod spans;
-mod table;
+pub(crate) mod table;
 
 pub use global::Recorded;
 pub use pool::{Event, Pool};

@@ -5,17 +5,16 @@
 use std::borrow::Cow;
 use std::ffi::{c_int, c_void};
 use std::marker::PhantomData;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
 use poolscope_schema::spool::RawEvent;
 use poolscope_schema::{Body, Flags, Kind, PoolId, Shape};
 
 use super::Event;
+use crate::Pools;
 use crate::sys::thread::Entered;
 use crate::sys::{self, Published};
 use crate::writer::heap::{Block, Heap};
-use crate::writer::{current, identity, pools};
+use crate::writer::{current, identity, pools, spans};
 
 /// Longer names and messages are cut.
 const MAX_TEXT_BYTES: usize = 2048;
@@ -24,7 +23,7 @@ const MAX_TEXT_BYTES: usize = 2048;
 pub struct Table {
     size: usize,
     pub is_recording: extern "C" fn() -> c_int,
-    pub pool: extern "C" fn(name: Text, has_own_totals: u32) -> u32,
+    pub pool: extern "C" fn(name: Text, flags: u32) -> u32,
     pub event: extern "C" fn(pool: u32, event: Option<&Event>),
     pub note: extern "C" fn(kind: u32, first: Text, second: Text, number: u64) -> u64,
     /// The block that this thread last had from the malloc hooks.
@@ -110,7 +109,7 @@ impl<'a> Text<'a> {
         String::from_utf8_lossy(unsafe { std::slice::from_raw_parts(self.start, self.length) })
     }
 
-    fn clipped(self) -> String {
+    pub fn clipped(self) -> String {
         identity::clipped(&self.read(), MAX_TEXT_BYTES).to_owned()
     }
 }
@@ -119,9 +118,16 @@ extern "C" fn is_recording() -> c_int {
     Entered::new().is_some_and(|thread| current::session(&thread).is_some()).into()
 }
 
-extern "C" fn pool(name: Text, has_own_totals: u32) -> u32 {
+extern "C" fn pool(name: Text, flags: u32) -> u32 {
+    const OWN_TOTALS: u32 = 1;
+    /// The pool had events before its owner found this table.
+    const HAS_HISTORY: u32 = 2;
     let _thread = Entered::new();
-    sys::unnoticed(|| pools::named(&name.read(), has_own_totals != 0).0.into())
+    let pool = sys::unnoticed(|| pools::named(&name.read(), flags & OWN_TOTALS != 0));
+    if flags & HAS_HISTORY != 0 {
+        pools::note_history(pool);
+    }
+    pool.0.into()
 }
 
 extern "C" fn event(pool: u32, event: Option<&Event>) {
@@ -129,7 +135,8 @@ extern "C" fn event(pool: u32, event: Option<&Event>) {
     let (Some(&kind), Some(thread)) = (Kind::ALL.get(event.kind as usize), Entered::new()) else {
         return;
     };
-    let Some(session) = current::session(&thread).filter(|session| session.records_events) else {
+    let Some(session) = current::session(&thread).filter(|session| session.pools != Pools::None)
+    else {
         return pools::note_history(pool);
     };
     let known = |value: u64| (value != Event::UNKNOWN).then_some(value);
@@ -155,30 +162,30 @@ extern "C" fn event(pool: u32, event: Option<&Event>) {
 
 /// Returns the id of the span that it opened, or 0.
 extern "C" fn note(kind: u32, first: Text, second: Text, number: u64) -> u64 {
-    static LAST_SPAN: AtomicU64 = AtomicU64::new(0);
     let Some(thread) = Entered::new() else { return 0 };
     let Some(session) = current::session(&thread) else { return 0 };
     sys::unnoticed(|| {
-        let mut id = 0;
-        let mut begin = |name, step, thread_only| {
-            id = LAST_SPAN.fetch_add(1, Relaxed) + 1;
-            Body::SpanBegin { id, name, step, thread_only }
-        };
         let body = match kind {
             note_kind::MARK => Body::Mark { name: first.clipped() },
             note_kind::PHASE | note_kind::THREAD_PHASE => {
-                begin(first.clipped(), None, kind == note_kind::THREAD_PHASE)
+                let thread_only = kind == note_kind::THREAD_PHASE;
+                return session.begin_span(&thread, &first.clipped(), None, thread_only);
             }
-            note_kind::STEP => begin("step".to_owned(), Some(number), false),
-            note_kind::END if number != 0 => Body::SpanEnd { id: number },
+            note_kind::STEP => return session.begin_span(&thread, "step", Some(number), false),
+            note_kind::END if number != 0 => {
+                session.end_span(&thread, number);
+                return 0;
+            }
             note_kind::LABEL => Body::Label { key: first.clipped(), value: second.clipped() },
-            note_kind::ERROR => {
-                Body::Error { type_name: first.clipped(), message: second.clipped() }
-            }
+            note_kind::ERROR => Body::Error {
+                type_name: first.clipped(),
+                message: second.clipped(),
+                span: (number != 0).then(|| spans::id_of(number)),
+            },
             _ => return 0,
         };
         session.note(Some(&thread), body);
-        id
+        0
     })
 }
 

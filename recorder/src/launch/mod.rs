@@ -38,16 +38,21 @@ fn settle(mut options: Options) -> io::Result<Options> {
 }
 
 /// The variables that record any process started with them, on any host that sees the same paths.
-/// The preload library is put beside the traces for that reason.
-pub fn environment(options: Options) -> io::Result<Variables> {
+/// The preload library is put beside the traces for that reason, unless they are `for_this_host`.
+pub fn environment(options: Options, for_this_host: bool) -> io::Result<Variables> {
     let options = settle(options)?;
     let mut variables = options.variables();
     // Workers cannot report a directory that they may not write to, so that is tried here.
-    let library = library::install(Some(&options.directory))?;
+    let library = library::install((!for_this_host).then_some(&options.directory))?;
     if options.pools != Pools::None {
         variables.push(library::preload_variable(&library));
     }
     Ok(variables)
+}
+
+/// Unpacks the preload library, for a program that loads it by itself, and returns its path.
+pub fn library() -> io::Result<PathBuf> {
+    library::install(None)
 }
 
 /// Sets a mark in every live trace of the run that this process belongs to, if there is one.
@@ -102,6 +107,8 @@ pub struct Outcome {
     pub unfinished: Option<(u64, io::Error)>,
     /// False if the sealer stopped answering, so that some events are still in spools.
     pub is_sealed: bool,
+    /// Some process recorded a framework's tensors.
+    pub has_tensors: bool,
 }
 
 impl Run {
@@ -190,15 +197,12 @@ impl Run {
     /// Waits until the traces of all processes that have ended are finished.
     pub fn finish(mut self) -> Outcome {
         self.hold = None;
-        let asked = self.station.add(Counter::SyncAsked, 1) + 1;
-        self.station.ring_doorbell();
+        let asked = self.station.ask_to_settle();
         let mut is_sealed = false;
         for _ in 0..SEALER_TIMEOUT.as_millis() / SEALER_CHECK_INTERVAL.as_millis() {
             let _ = self.keep_sealer();
             let station = &self.station;
-            is_sealed = station.sync(SEALER_CHECK_INTERVAL, &|| {
-                station.get(Counter::SyncDone) == asked || station.get(Counter::Retired) != 0
-            });
+            is_sealed = station.sync(SEALER_CHECK_INTERVAL, &|| station.has_settled(asked));
             if is_sealed {
                 break;
             }
@@ -218,6 +222,7 @@ impl Run {
             unrecorded: failures(Counter::Unrecorded, Counter::UnrecordedCause),
             unfinished: failures(Counter::Unfinished, Counter::UnfinishedCause),
             is_sealed,
+            has_tensors: self.station.get(Counter::HasTensors) != 0,
         }
     }
 }

@@ -1,12 +1,14 @@
-//! The preload library: the functions that it puts in front of libc's.
+//! The preload library: the functions that it puts in front of libc's and PyTorch's.
 
 #![allow(unsafe_code)]
 
+mod agent;
 mod bootstrap;
 mod endings;
 mod glibc;
 mod malloc;
 mod next;
+mod torch;
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -38,7 +40,7 @@ static CONSTRUCTOR: extern "C" fn() = {
                 endings::resolve();
                 current::set_handlers();
             });
-            current::session(&thread);
+            agent::notice_python(&thread);
         }
     }
     construct

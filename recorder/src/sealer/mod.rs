@@ -97,7 +97,8 @@ impl Sealer {
             let is_settled = self.round(asked != station.get(Counter::SyncDone));
             station.set(Counter::Live, self.jobs.len() as u64);
             let has_retired = self.jobs.is_empty() && self.store.is_idle() && self.retire();
-            if is_settled {
+            // Whoever is told of a settled last trace expects the station to be gone.
+            if is_settled && !has_retired {
                 station.set(Counter::SyncDone, asked);
             }
             station.add(Counter::Rounds, 1);

@@ -1,21 +1,25 @@
-//! Native call stacks: which allocations get one, and giving each distinct stack a number.
+//! Call stacks: which allocations get one, and giving each distinct stack a number.
 //!
-//! A stack is written to the trace once, as places in modules. Names are resolved offline.
+//! A stack is written to the trace once. Its native frames are places in modules, whose names are
+//! resolved offline; its Python frames have theirs at once.
 
 #[cfg(target_arch = "x86_64")]
 mod cfi;
 mod modules;
+pub mod python;
 mod unwind;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use poolscope_schema::note::{FrameRef, Stack, StackMode};
+use poolscope_schema::note::{Frame, FrameRef, Stack, StackMode};
 use poolscope_schema::{Body, StackId};
 
 use crate::Stacks;
 use crate::sys::thread::Entered;
 use crate::sys::{self, Mapping};
+use python::Walk;
 use unwind::Frames;
 
 /// The mean number of bytes allocated between sampled stacks.
@@ -23,14 +27,22 @@ const INTERVAL_BYTES: u64 = 64 << 10;
 /// The table costs 8 bytes an entry, as they are used.
 const ENTRY_BITS: u32 = 19;
 const MAX_STACKS: u32 = 3 << (ENTRY_BITS - 2);
+const MAX_PYTHON_FRAMES: u32 = 1 << (ENTRY_BITS - 3);
 const ID_BITS: u32 = 20;
+
+/// Writes a note, and says whether it was kept.
+type Write<'a> = &'a dyn Fn(Body) -> bool;
 
 /// The stacks of one trace.
 pub struct StackTable {
     mode: Stacks,
-    /// Open addressing. An entry is the top of a stack's hash, and its id plus one.
+    /// Open addressing. An entry is the top of a stack's or Python frame's hash, and its id plus one.
     entries: Option<Mapping>,
     count: AtomicU32,
+    python_count: AtomicU32,
+    /// The id of [`StackTable::caller`] plus one, and its frames.
+    caller: AtomicU32,
+    caller_frames: Mutex<Vec<FrameRef>>,
     /// Which modules the trace has been told of.
     announced: Box<[AtomicBool]>,
 }
@@ -46,6 +58,9 @@ impl StackTable {
             mode: if entries.is_some() { mode } else { Stacks::Off },
             entries,
             count: AtomicU32::new(0),
+            python_count: AtomicU32::new(0),
+            caller: AtomicU32::new(0),
+            caller_frames: Mutex::default(),
             announced: (0..modules::MAX_MODULES).map(|_| AtomicBool::new(false)).collect(),
         }
     }
@@ -93,31 +108,59 @@ impl StackTable {
         });
     }
 
-    /// The caller's stack. A new one is first handed to `write`, which says whether it was kept.
-    #[inline(never)]
-    pub fn capture(&self, thread: &Entered, write: &dyn Fn(Body) -> bool) -> Option<StackId> {
-        let entries = self.entries.as_ref()?.words();
+    /// The calling thread's native stack, down to the interpreter if there is a `walk`, and then that.
+    /// A new one is first handed to `write`.
+    #[inline(always)]
+    pub fn capture(&self, thread: &Entered, walk: Option<&Walk>, write: Write) -> Option<StackId> {
         let mut frames = Frames::new();
-        frames.capture(thread);
-        let hash = frames.hash();
+        frames.capture(thread, walk.map_or(0..0, Walk::evaluator));
+        let hash = walk.map_or(frames.hash(), |walk| walk.hash(frames.hash()));
+        self.number(hash, || self.introduce(&frames, walk, false, write)).map(StackId)
+    }
+
+    /// A Python stack alone. If it `is_called`, the caller's frames are outside its own.
+    pub fn capture_python(&self, walk: &Walk, is_called: bool, write: Write) -> Option<StackId> {
+        self.entries.as_ref()?;
+        let outer = if is_called { self.caller.load(Relaxed) } else { 0 };
+        let introduce = || self.introduce(&Frames::new(), Some(walk), is_called, write);
+        self.number(walk.hash(u64::from(outer) << 1), introduce).map(StackId)
+    }
+
+    /// The stack on whose behalf other threads are working.
+    pub fn caller(&self) -> Option<StackId> {
+        self.caller.load(Acquire).checked_sub(1).map(StackId)
+    }
+
+    pub fn set_caller(&self, walk: Option<&Walk>, write: Write) {
+        let stack = walk.and_then(|walk| self.capture_python(walk, false, write));
+        if let Some(walk) = walk.filter(|_| stack.is_some()) {
+            *self.caller_frames() = self.python_frames(walk, write).0;
+        }
+        self.caller.store(stack.map_or(0, |stack| stack.0 + 1), Release);
+    }
+
+    fn caller_frames(&self) -> MutexGuard<'_, Vec<FrameRef>> {
+        self.caller_frames.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The id of what has this hash. `introduce` gives one if it has none.
+    #[inline(always)]
+    fn number(&self, hash: u64, introduce: impl Fn() -> Option<u32>) -> Option<u32> {
+        let entries = self.entries.as_ref()?.words();
         let (mut index, mut own) = (hash as usize, None);
         loop {
-            let entry = &entries[index % entries.len()];
+            let entry = &entries[index % (1 << ENTRY_BITS)];
             // Acquire pairs with the exchange: the stack's note is ahead of the event that uses it.
             match entry.load(Acquire) {
                 0 => {
-                    let id = if let Some(id) = own {
-                        id
-                    } else {
-                        *own.insert(self.introduce(&frames, write)?)
-                    };
-                    let filled = hash >> ID_BITS << ID_BITS | u64::from(id.0 + 1);
+                    let id = if let Some(id) = own { id } else { *own.insert(introduce()?) };
+                    let filled = hash >> ID_BITS << ID_BITS | u64::from(id + 1);
                     if entry.compare_exchange(0, filled, Release, Relaxed).is_ok() {
                         return Some(id);
                     }
                 }
                 found if found >> ID_BITS == hash >> ID_BITS => {
-                    return Some(StackId((found as u32 & ((1 << ID_BITS) - 1)) - 1));
+                    return Some((found as u32 & ((1 << ID_BITS) - 1)) - 1);
                 }
                 _ => index = index.wrapping_add(1),
             }
@@ -125,43 +168,75 @@ impl StackTable {
     }
 
     #[cold]
-    fn introduce(&self, frames: &Frames, write: &dyn Fn(Body) -> bool) -> Option<StackId> {
-        let id = self
-            .count
-            .fetch_update(Relaxed, Relaxed, |count| (count <= MAX_STACKS).then_some(count + 1))
-            .ok()?;
-        sys::unnoticed(|| {
-            if id == MAX_STACKS {
-                write(Body::Remark {
-                    text: format!(
-                        "after {MAX_STACKS} distinct stacks, allocations from new ones carry none"
-                    ),
-                });
-                return None;
-            }
-            let mut places = Vec::new();
+    fn introduce(
+        &self,
+        frames: &Frames,
+        walk: Option<&Walk>,
+        is_called: bool,
+        write: Write,
+    ) -> Option<u32> {
+        announce(&self.count, MAX_STACKS, "stacks", write, |id| {
+            let (mut places, mut truncated) = (Vec::new(), frames.truncated);
             for (module, address) in frames.iter() {
                 let announced = &self.announced[module.note.id as usize];
                 if !announced.load(Acquire) && write(Body::Module(module.note.clone())) {
                     announced.store(true, Release);
                 }
-                places.push(FrameRef::Code {
-                    module: module.note.id,
-                    offset: address.wrapping_sub(module.bias) as u64,
-                });
+                let offset = address.wrapping_sub(module.bias) as u64;
+                places.push(FrameRef::Code { module: module.note.id, offset });
             }
-            let kept = write(Body::Stack(Stack {
-                id: StackId(id),
-                frames: places,
-                truncated: frames.truncated,
-            }));
-            if !kept {
-                // Otherwise a long gap would use up every number.
-                let _ = self.count.compare_exchange(id + 1, id, Relaxed, Relaxed);
+            if let Some((frames, is_cut)) = walk.map(|walk| self.python_frames(walk, write)) {
+                places.extend(frames);
+                truncated = is_cut;
             }
-            kept.then_some(StackId(id))
+            if is_called {
+                places.extend(self.caller_frames().iter());
+            }
+            Body::Stack(Stack { id: StackId(id), frames: places, truncated })
         })
     }
+
+    /// The walk's frames, and whether outer ones are missing.
+    fn python_frames(&self, walk: &Walk, write: Write) -> (Vec<FrameRef>, bool) {
+        let (places, is_cut) = walk.kept();
+        let ids = places.into_iter().filter_map(|place| self.python_frame(walk, place, write));
+        (ids.map(FrameRef::Source).collect(), is_cut)
+    }
+
+    fn python_frame(&self, walk: &Walk, place: python::Place, write: Write) -> Option<u32> {
+        // Mixed twice, it differs from the hash of a stack of this one frame.
+        self.number(sys::mix(sys::mix(walk.key(place))), || {
+            let frame = walk.describe(place)?;
+            let note = |id| Body::Frame(Frame { id, ..frame });
+            announce(&self.python_count, MAX_PYTHON_FRAMES, "Python lines", write, note)
+        })
+    }
+}
+
+/// Takes the next id from `count`, and writes the note that gives it its meaning.
+fn announce(
+    count: &AtomicU32,
+    most: u32,
+    what: &str,
+    write: Write,
+    note: impl FnOnce(u32) -> Body,
+) -> Option<u32> {
+    let id =
+        count.fetch_update(Relaxed, Relaxed, |count| (count <= most).then_some(count + 1)).ok()?;
+    sys::unnoticed(|| {
+        if id == most {
+            write(Body::Remark {
+                text: format!("after {most} distinct {what}, new ones are left out"),
+            });
+            return None;
+        }
+        let kept = write(note(id));
+        if !kept {
+            // Otherwise a long gap would use up every number.
+            let _ = count.compare_exchange(id + 1, id, Relaxed, Relaxed);
+        }
+        kept.then_some(id)
+    })
 }
 
 /// Maps uniform bits to an exponential distribution with mean 1. `f64::ln` would load libm into

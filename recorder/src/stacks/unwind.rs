@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::mem::MaybeUninit;
+use std::ops::Range;
 
 use super::modules::{self, Module};
 use crate::sys;
@@ -57,10 +58,10 @@ impl Frames {
         self.places().iter().filter_map(split)
     }
 
-    /// Follows cached rules, at a few nanoseconds a frame.
+    /// Follows cached rules, at a few nanoseconds a frame, until it comes to code in `end`.
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
-    pub fn capture(&mut self, thread: &Entered) {
+    pub fn capture(&mut self, thread: &Entered, end: Range<usize>) {
         let (address, stack_pointer, frame_pointer): (usize, usize, usize);
         // SAFETY: this only copies registers.
         unsafe {
@@ -71,7 +72,7 @@ impl Frames {
             );
         }
         self.truncated = self
-            .walk(Stack::new(thread, stack_pointer), address - 1, stack_pointer, frame_pointer)
+            .walk(Stack::new(thread, stack_pointer), address - 1, stack_pointer, frame_pointer, end)
             .is_none();
     }
 
@@ -84,6 +85,7 @@ impl Frames {
         mut address: usize,
         mut stack_pointer: usize,
         mut frame_pointer: usize,
+        end: Range<usize>,
     ) -> Option<()> {
         use super::cfi::{self, Base};
         let (mut checked, mut is_recorder) = (usize::MAX, false);
@@ -116,6 +118,7 @@ impl Frames {
             // A return address is past its call, and may belong to the next line or function.
             match stack.read(canonical.wrapping_sub(8))? {
                 0 | 1 => return Some(()),
+                after_call if end.contains(&after_call) => return Some(()),
                 after_call => address = after_call - 1,
             }
         }
@@ -123,7 +126,7 @@ impl Frames {
 
     /// Elsewhere the C++ runtime's unwinder does the work, at about a microsecond a frame.
     #[cfg(not(target_arch = "x86_64"))]
-    pub fn capture(&mut self, _: &Entered) {
+    pub fn capture(&mut self, _: &Entered, _: Range<usize>) {
         self.capture_with_runtime();
     }
 
@@ -239,7 +242,7 @@ mod tests {
         for depth in [0, 1, 7, 30, 7] {
             descend(depth, &|| {
                 let (mut fast, mut slow) = (Frames::new(), Frames::new());
-                fast.capture(&Entered::new().unwrap());
+                fast.capture(&Entered::new().unwrap(), 0..0);
                 slow.capture_with_runtime();
                 // Each starts inside itself; from this closure's caller on they must agree.
                 assert!(!fast.truncated && fast.count > depth + 2);
@@ -253,7 +256,7 @@ mod tests {
         modules::prepare();
         descend(MAX_FRAMES, &|| {
             let mut frames = Frames::new();
-            frames.capture(&Entered::new().unwrap());
+            frames.capture(&Entered::new().unwrap(), 0..0);
             assert_eq!((frames.count, frames.truncated), (MAX_FRAMES, true));
         });
     }

@@ -3,6 +3,7 @@
 
 #![allow(unsafe_code)]
 
+mod loader;
 mod mapping;
 mod published;
 pub mod spawn;
@@ -18,6 +19,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::time::Duration;
 
+pub use loader::*;
 pub use mapping::Mapping;
 pub use published::Published;
 
@@ -109,6 +111,13 @@ pub fn mix(value: u64) -> u64 {
 pub fn thread_id() -> u32 {
     // SAFETY: `gettid` takes no arguments.
     unsafe { libc::syscall(libc::SYS_gettid) as u32 }
+}
+
+pub fn thread_name() -> [u8; 16] {
+    let mut name = [0; _];
+    // SAFETY: the kernel writes at most 16 bytes.
+    unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
+    name
 }
 
 pub fn user_id() -> u32 {
@@ -237,16 +246,6 @@ pub fn at_exit(handler: extern "C" fn(c_int, *mut c_void)) {
 pub fn in_forked_child(handler: extern "C" fn()) {
     // SAFETY: the handler is a plain function.
     unsafe { libc::pthread_atfork(None, None, Some(handler)) };
-}
-
-/// The address of a global symbol, leaving no error for the host's next `dlerror`.
-pub fn find_symbol(name: &CStr) -> *mut c_void {
-    // SAFETY: `name` is a C string.
-    unsafe {
-        let address = libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr());
-        while address.is_null() && !libc::dlerror().is_null() {}
-        address
-    }
 }
 
 /// A file that can be read each time that `path` has been written.

@@ -7,6 +7,10 @@ use std::cell::Cell;
 pub struct Thread {
     /// The recorder is at work on this thread, so allocations are its own and pass through.
     busy: Cell<bool>,
+    /// PyTorch's CPU allocator is about to report on this thread.
+    pub is_in_cpu_allocator: Cell<bool>,
+    /// Whether this is one of PyTorch's autograd threads; 0 until that is known.
+    pub is_autograd: Cell<u8>,
     pub id: Cell<u32>,
     /// The address of the session that `id` was read for. A forked child's thread has a new id.
     pub session: Cell<usize>,

@@ -10,11 +10,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
+use poolscope_schema::Body;
 use poolscope_schema::note::Ending;
 
 use super::{Files, Session, heap, identity, pools};
 use crate::Options;
-use crate::station::{Counter, Station};
+use crate::stacks::python;
+use crate::station::Station;
 use crate::sys::thread::Entered;
 use crate::sys::{self, Mapping, Published};
 
@@ -99,7 +101,7 @@ fn open(options: &Options) -> io::Result<()> {
     SESSION
         .get()
         .iter()
-        .flat_map(|s| s.pools())
+        .flat_map(|s| s.declared_pools())
         .filter(|&pool| pool != pools::HEAP)
         .for_each(pools::note_history);
     let mut process = identity::of_this_process(options);
@@ -134,6 +136,9 @@ fn open(options: &Options) -> io::Result<()> {
     }
     let session = Box::leak(Box::new(Session::new(files, station, &options)?));
     heap::begin(session);
+    if let Some(text) = python::remark() {
+        session.note(None, Body::Remark { text });
+    }
     SESSION.set(Some(session));
     if !cfg!(feature = "preload") {
         set_handlers();
@@ -189,7 +194,7 @@ pub fn start(thread: &Entered, options: Options) -> io::Result<bool> {
     outcome
 }
 
-/// Ends a recording that a thread seals, and waits until its trace is finished.
+/// Ends the recording, and waits until its trace is finished.
 pub fn stop(_: &Entered, ending: Ending) -> Option<&'static Session> {
     let mut stopped = None;
     change(|state| {
@@ -200,7 +205,8 @@ pub fn stop(_: &Entered, ending: Ending) -> Option<&'static Session> {
     let session = stopped?;
     session.set_ending(Some(ending));
     session.hand_over();
-    session.station.sync(FINISH_TIMEOUT, &|| session.station.get(Counter::Retired) != 0);
+    let asked = session.station.ask_to_settle();
+    session.station.sync(FINISH_TIMEOUT, &|| session.station.has_settled(asked));
     session.spool.detach();
     Some(session)
 }

@@ -33,7 +33,8 @@ pub struct Block {
 
 /// Declares the heap in a new session, before any thread can move its totals.
 pub fn begin(session: &Session) {
-    if session.records_events && (cfg!(feature = "preload") || IS_WRAPPED.load(Relaxed)) {
+    if session.records_heap.load(Relaxed) && (cfg!(feature = "preload") || IS_WRAPPED.load(Relaxed))
+    {
         session.declare(pools::HEAP);
         #[cfg(feature = "preload")]
         crate::preload::remark_on_allocator(session);
@@ -66,7 +67,8 @@ pub struct Heap<'a> {
 impl<'a> Heap<'a> {
     #[inline(always)]
     pub fn new(thread: &'a Entered, pool: PoolId) -> Option<Heap<'a>> {
-        let session = current::session(thread).filter(|session| session.records_events)?;
+        let session =
+            current::session(thread).filter(|session| session.records_heap.load(Relaxed))?;
         if pool != pools::HEAP {
             session.declare(pool);
         }

@@ -7,13 +7,16 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::time::Duration;
 
-use poolscope_schema::note::Ending;
+use poolscope_schema::note::{Checkpoint, Ending};
 use poolscope_schema::spool::{self, Control, RawEvent, Slot, word};
-use poolscope_schema::{Body, Kind, Note, PoolId, Shape, StackId};
+use poolscope_schema::{Body, Kind, Note, Shape, StackId};
 
-use super::{Files, pools};
+use super::Files;
+use super::declarations::{self, Declarations};
+use super::training::Training;
 use crate::ring::{Claim, Ring, Sealing};
 use crate::stacks::StackTable;
+use crate::stacks::python::Walk;
 use crate::station::Station;
 use crate::sys::thread::Entered;
 use crate::sys::{self, Mapping};
@@ -28,11 +31,13 @@ pub struct Session {
     /// The coarse clock's value at the last time record.
     last_tick: AtomicU64,
     single_threaded: &'static AtomicU8,
-    stacks: StackTable,
+    pub stacks: StackTable,
     start_us: u64,
-    /// False where only samples and marks are wanted.
-    pub records_events: bool,
-    declared: [AtomicBool; PoolId::COUNT],
+    pub records_heap: AtomicBool,
+    pub pools: Pools,
+    pub is_exact: bool,
+    pub(super) declarations: Declarations,
+    pub training: Training,
     pub spool: &'static Mapping,
     pub station: Arc<Station>,
     pub trace_path: PathBuf,
@@ -55,8 +60,11 @@ impl Session {
             single_threaded: sys::single_threaded_flag(),
             stacks: StackTable::new(options.stacks),
             start_us: files.start_us,
-            records_events: options.pools != Pools::None,
-            declared: [const { AtomicBool::new(false) }; PoolId::COUNT],
+            records_heap: AtomicBool::new(declarations::records_heap(options.pools)),
+            pools: options.pools,
+            is_exact: options.exact,
+            declarations: Declarations::new(),
+            training: Training::default(),
             spool,
             station,
             trace_path: files.trace_path,
@@ -77,29 +85,6 @@ impl Session {
             self.stacks.seed(thread);
         }
         thread.id.get()
-    }
-
-    /// Declares `pool` if this trace has not seen it yet.
-    #[inline]
-    pub fn declare(&self, pool: PoolId) {
-        // Acquire pairs with the store below: the note has its position before this thread's event.
-        if !self.declared[pool.index()].load(Acquire) {
-            self.declare_now(pool);
-        }
-    }
-
-    #[cold]
-    fn declare_now(&self, pool: PoolId) {
-        // Racing threads declare it twice, alike, which does no harm.
-        let described =
-            sys::unnoticed(|| Body::Pool(Box::new(pools::describe(pool, self.stacks.mode()))));
-        self.note(None, described);
-        self.declared[pool.index()].store(true, Release);
-    }
-
-    /// The pools that have events in this trace.
-    pub fn pools(&self) -> impl Iterator<Item = PoolId> {
-        (0..=u8::MAX).map(PoolId).filter(|pool| self.declared[pool.index()].load(Relaxed))
     }
 
     /// Notes the time if the coarse clock has moved. True if it had.
@@ -141,9 +126,17 @@ impl Session {
     /// Writes any event, with its exact time.
     pub fn event(&self, thread: &Entered, event: RawEvent) {
         self.declare(event.shape.pool);
-        let id = self.thread_id(thread);
-        let stack = self.stack_for(thread, &event.shape);
-        if !self.write_event(&RawEvent { time_us: self.now_us(), thread: id, stack, ..event }) {
+        self.thread_id(thread);
+        self.placed_event(
+            thread,
+            RawEvent { stack: self.stack_for(thread, &event.shape), ..event },
+        );
+    }
+
+    /// The same for an event of a declared pool that has the stack it is to have.
+    pub fn placed_event(&self, thread: &Entered, event: RawEvent) {
+        let thread = self.thread_id(thread);
+        if !self.write_event(&RawEvent { time_us: self.now_us(), thread, ..event }) {
             self.lose(event.shape);
         }
     }
@@ -155,7 +148,17 @@ impl Session {
             Kind::Failed => self.stacks.is_on(),
             _ => false,
         };
-        if wanted { self.stacks.capture(thread, &|body| self.note(None, body)) } else { None }
+        if wanted { self.native_stack(thread) } else { None }
+    }
+
+    /// The caller's native stack, which under an interpreter goes on as its Python stack.
+    #[inline(never)]
+    pub fn native_stack(&self, thread: &Entered) -> Option<StackId> {
+        if !self.stacks.is_on() {
+            return None;
+        }
+        let walk = Walk::begin(thread.id.get() == self.pid);
+        self.stacks.capture(thread, walk.as_ref(), &|body| self.note(None, body))
     }
 
     /// Numbers the free half of a `realloc` before the call: once the old block is released,
@@ -215,9 +218,18 @@ impl Session {
     /// False if the note was dropped, which is counted.
     #[cold]
     pub fn note(&self, thread: Option<&Entered>, body: Body) -> bool {
+        self.write_note(0, thread, body)
+    }
+
+    /// Writes one part of what a pool holds after its last event.
+    pub fn checkpoint(&self, part: Checkpoint, continues: bool) {
+        self.write_note(continues.into(), None, Body::Checkpoint(Box::new(part)));
+    }
+
+    fn write_note(&self, seq: u64, thread: Option<&Entered>, body: Body) -> bool {
         sys::unnoticed(|| {
             let note = Note {
-                seq: 0,
+                seq,
                 time_us: thread.map(|_| self.now_us()),
                 thread: thread.map(|t| self.thread_id(t)),
                 body,

@@ -65,12 +65,16 @@ struct PoolState {
     restated: Option<Totals>,
     /// For a pool that was in use before the recording: the blocks that its totals include.
     counted: Option<HashSet<u64>>,
+    /// The id after its last event that was not compact, and the id of its last checkpoint.
+    quiet_since: Option<u64>,
+    checkpoint_seq: Option<u64>,
 }
 
 pub struct Drain {
     builder: BatchBuilder,
     notes: Vec<Note>,
     position: u64,
+    first_seq: u64,
     time_us: u64,
     losses: Losses,
     pools: HashMap<PoolId, PoolState>,
@@ -89,6 +93,7 @@ impl Drain {
             builder: BatchBuilder::default(),
             notes: Vec::new(),
             position: progress.position,
+            first_seq: progress.next_seq,
             time_us: progress.time_us,
             losses: progress.losses,
             pools: HashMap::default(),
@@ -283,12 +288,21 @@ impl Drain {
             && !self.pools.contains_key(&pool.id)
         {
             let counted = (pool.basis == Basis::SinceStart).then(HashSet::default);
-            self.pools.insert(pool.id, PoolState { restated: None, counted });
+            self.pools.insert(pool.id, PoolState { counted, ..Default::default() });
             self.builder.set_totals(pool.id, pool.opening);
         }
         self.advance_clock(note.time_us.unwrap_or(0));
         let time_us = note.time_us.map(|_| self.time_us);
-        self.notes.push(Note { seq: self.builder.next_seq(), time_us, ..note });
+        let mut seq = self.builder.next_seq();
+        // What a pool lists has held since its last event, whatever other pools have done since.
+        if let Body::Checkpoint(part) = &note.body
+            && let Some(state) = self.pools.get_mut(&part.pool)
+        {
+            let continued = state.checkpoint_seq.filter(|_| note.seq != 0);
+            seq = continued.or(state.quiet_since).unwrap_or(self.first_seq);
+            state.checkpoint_seq = Some(seq);
+        }
+        self.notes.push(Note { seq, time_us, ..note });
     }
 
     /// Threads read the clock before they take a position, so times can arrive out of order. They
@@ -354,6 +368,7 @@ impl Drain {
         self.advance_clock(raw.time_us);
         self.plain_pools = 0;
         let state = self.pools.entry(raw.shape.pool).or_default();
+        state.quiet_since = Some(self.builder.next_seq().saturating_add(1));
         let mut before = state.restated.take().unwrap_or(self.builder.totals(raw.shape.pool));
         let Shape { kind, block_bytes, flags, .. } = raw.shape;
         let was_counted = match (kind, &mut state.counted) {
@@ -395,6 +410,7 @@ impl Drain {
             stack: raw.stack,
             private_pool: raw.private_pool,
             device_free_bytes: raw.device_free_bytes,
+            source_id: raw.source_id,
             ..Default::default()
         });
     }

@@ -55,6 +55,8 @@ pub struct RawEvent {
     pub reserved_bytes: Option<u64>,
     pub private_pool: Option<u32>,
     pub device_free_bytes: Option<u64>,
+    /// The event's id in the record that it was read from.
+    pub source_id: Option<u64>,
 }
 
 impl RawEvent {
@@ -66,7 +68,8 @@ impl RawEvent {
     }
 }
 
-/// A note as it goes into the ring. Its `seq` is filled in when it comes out.
+/// A note as it goes into the ring. Its `seq` is filled in when it comes out; until then it is 1
+/// for a checkpoint's later parts, and otherwise 0.
 pub fn encode_note(note: &Note) -> Vec<u8> {
     let mut bytes = Vec::new();
     wire::append(&mut bytes, note);

@@ -136,7 +136,7 @@ pub fn body(dice: &mut Dice) -> Body {
             Ending::Signalled { signal: id as i32, out_of_memory: false },
             Ending::Exited { code: id as i32 },
         ])),
-        13 => Body::Error { type_name: name, message: dice.text() },
+        13 => Body::Error { type_name: name, message: dice.text(), span: None },
         14 => {
             let line = dice.maybe(|dice| dice.id() as u32);
             Body::Frame(Frame { id: id as u32, function: name, file: dice.text(), line })

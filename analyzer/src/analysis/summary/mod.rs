@@ -273,6 +273,9 @@ pub fn caveat(basis: Basis) -> Option<&'static str> {
         Basis::SinceStart => Some(
             "Totals count only blocks allocated since the recording began; older ones are left out.",
         ),
+        Basis::UntilTensors => Some(
+            "Recorded only until the first tensor appeared; `--pools heap,tensors` keeps both.",
+        ),
         Basis::Paddle => Some(
             "Paddle reads allocated before each allocation, so the true peak may be higher; its \
              reserved is the peak so far, and never falls.",

@@ -24,13 +24,16 @@ pub struct Args {
     /// Print one JSON object, as Ray's `env_vars` takes
     #[arg(long)]
     json: bool,
+    /// Keep the preload library out of the directory, as the Python package wants
+    #[arg(long, hide = true)]
+    this_host: bool,
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<()> {
     let options = args.settings.options("run")?;
     let directory = options.directory.clone();
-    let variables =
-        launch::environment(options).map_err(|cause| Error::write(&directory, cause))?;
+    let variables = launch::environment(options, args.this_host)
+        .map_err(|cause| Error::write(&directory, cause))?;
     if !args.settings.records_pools() {
         context.remark("with --pools none nothing is preloaded, so only programs that link the recorder get a trace");
     }

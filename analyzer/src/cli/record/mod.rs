@@ -62,7 +62,10 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
     };
 
     describe(&outcome, &directory, context);
-    if args.settings.records_pools() {
+    if args.settings.asks_for_tensors() && !outcome.has_tensors {
+        context.warn("no tensors were recorded: the command made none, or its PyTorch is linked statically and reports them to nobody");
+    }
+    if args.settings.records_pools() && !outcome.has_tensors {
         program.explain(
             outcome.traces.is_empty() && outcome.unrecorded.is_none() && directory.is_dir(),
             context,
@@ -86,6 +89,11 @@ pub fn seal() -> Result<()> {
     launch::seal().map_err(|cause| {
         Error::usage(cause.to_string(), "`poolscope record` starts this command itself")
     })
+}
+
+pub fn print_library(context: &Context) -> Result<()> {
+    let path = launch::library().map_err(|cause| Error::write(&std::env::temp_dir(), cause))?;
+    context.print(format!("{}\n", path.display()))
 }
 
 fn cannot_run(name: &OsString, cause: &io::Error, context: &Context) {

@@ -14,10 +14,13 @@ pub struct Settings {
     /// Which allocations carry a call stack: off, sampled or all. Events are exact in every mode
     #[arg(long, value_name = "MODE", default_value = "sampled")]
     stacks: Stacks,
-    /// What to record: auto or heap (malloc, and pools that the program reports), or none (only
-    /// samples and marks, with nothing preloaded)
+    /// What to record: auto (malloc's heap until PyTorch's tensors appear, then those), heap,
+    /// tensors, heap,tensors, or none (only samples and marks, with nothing preloaded)
     #[arg(long, value_name = "POOLS", default_value = "auto")]
     pools: Pools,
+    /// Also keep the streams, request sizes and segments of PyTorch's GPU pools
+    #[arg(long)]
+    exact: bool,
     /// The most to keep on disk on each host. Past it, old events give way to an outline
     #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = units::parse_size)]
     max_size: u64,
@@ -40,6 +43,10 @@ impl Settings {
         self.pools != Pools::None
     }
 
+    pub fn asks_for_tensors(&self) -> bool {
+        self.exact || matches!(self.pools, Pools::Tensors | Pools::HeapAndTensors)
+    }
+
     /// `name` goes into the name of the directory, if none was given.
     pub fn options(&self, name: &str) -> Result<Options> {
         if self.max_size < Options::LEAST_MAX_BYTES {
@@ -55,6 +62,12 @@ impl Settings {
         {
             return Err(Error::usage("the labels are too long", "keep them under 16 KiB in all"));
         }
+        if self.exact && matches!(self.pools, Pools::Heap | Pools::None) {
+            return Err(Error::usage(
+                "--exact is about tensors, which --pools leaves out",
+                "use --pools auto, tensors or heap,tensors",
+            ));
+        }
         let unused = || {
             (1u64..)
                 .map(|n| PathBuf::from(format!("poolscope-{name}-{n}")))
@@ -63,6 +76,7 @@ impl Settings {
         let mut options = Options::new(self.output.clone().or_else(unused).unwrap_or_default());
         (options.stacks, options.pools, options.max_bytes) =
             (self.stacks, self.pools, self.max_size);
+        options.exact = self.exact;
         options.labels.clone_from(&self.label);
         Ok(options)
     }

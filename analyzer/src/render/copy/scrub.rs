@@ -83,7 +83,9 @@ impl Scrubber {
             Body::Process(process) => **process = self.process(process),
             Body::Label { key, .. } if is_private(key) => return None,
             Body::Label { key, value } => [key, value].into_iter().for_each(clean),
-            Body::Error { type_name, message } => [type_name, message].into_iter().for_each(clean),
+            Body::Error { type_name, message, .. } => {
+                [type_name, message].into_iter().for_each(clean)
+            }
             Body::Pool(pool) => {
                 clean(&mut pool.name);
                 pool.settings.iter_mut().for_each(|setting| clean(&mut setting.1));

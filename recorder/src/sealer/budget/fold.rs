@@ -14,6 +14,8 @@ pub type Held = BTreeMap<PoolId, LiveSet>;
 
 /// How many failed allocations of a pool get their state kept: the earliest ones.
 const FAILURES_KEPT: usize = 2;
+/// How many of the lists that an allocator gave of itself are kept: the latest ones.
+const SNAPSHOTS_KEPT: usize = 2;
 
 #[derive(Default)]
 pub struct Fold {
@@ -47,6 +49,15 @@ impl Fold {
             }
             false
         });
+        let mut snapshots: BTreeMap<PoolId, usize> = BTreeMap::new();
+        let keys: Vec<_> = fold.moments.keys().rev().copied().collect();
+        for key in keys.into_iter().filter(|key| key.2 == CheckpointReason::Snapshot) {
+            let later = snapshots.entry(key.1).or_default();
+            *later += 1;
+            if *later > SNAPSHOTS_KEPT {
+                fold.moments.remove(&key);
+            }
+        }
         fold.live = held.unwrap_or(fold.live);
         fold
     }

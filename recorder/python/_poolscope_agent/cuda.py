@@ -1,0 +1,103 @@
+"""What only PyTorch's Python interface tells of a GPU's allocator: its settings and its segments."""
+
+from __future__ import annotations
+
+import os
+from functools import partial
+from typing import Any
+
+from . import errors, native
+from .native import Flag, Signal
+
+# Another thread can allocate while a snapshot is taken, which makes that one stale.
+SNAPSHOT_TRIES = 3
+EXACT = 2
+CONF = "PYTORCH_CUDA_ALLOC_CONF"
+
+_is_observing = False
+failures_are_expected = False
+"""While this is set, a failure is not worth a snapshot."""
+
+
+def attach(torch: Any) -> None:
+    def guarded() -> None:
+        try:
+            prepare(torch)
+        except Exception as error:
+            native.warn(f"the GPU's segments will not be recorded: {error!r}")
+
+    # This runs it as soon as CUDA is set up, which must stay the program's own decision.
+    torch.cuda._lazy_call(guarded)
+
+
+def prepare(torch: Any) -> None:
+    global _is_observing
+    backend = torch.cuda.get_allocator_backend()
+    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") not in ("", "0"):
+        backend = "uncached"
+    if backend != "native":
+        native.warn(f"NO GPU TENSORS ARE BEING RECORDED: the {backend} allocator reports none")
+        return
+    if not _is_observing:
+        _is_observing = True
+        torch._C._cuda_attach_out_of_memory_observer(partial(observe_failure, torch))
+        errors.before_end.append(partial(check_reports, torch))
+    names_pools = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 10)
+    if native.signal(Signal.WANTED) == EXACT and not native.signal(Signal.TRACK, names_pools):
+        native.warn("--exact cannot attach to this PyTorch, so the recording is a default one")
+    for device in range(torch._C._cuda_getDeviceCount()):
+        if native.signal(Signal.GPU_EVENTS, device):
+            write_snapshot(torch, device, is_opening=True)
+
+
+def check_reports(torch: Any) -> None:
+    for device in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+        if not native.signal(Signal.GPU_EVENTS, device) and torch.cuda.max_memory_allocated(device):
+            native.warn(f"THE TENSORS OF gpu:{device} WERE NOT RECORDED: PyTorch did not report them")
+
+
+def observe_failure(torch: Any, device: int, _size: int, limit_bytes: int, _free: int) -> None:
+    """PyTorch calls this without its lock, just before it raises the error."""
+    if failures_are_expected or not native.signal(Signal.WANTED):
+        return
+    try:
+        total_bytes = torch.cuda.get_device_properties(device).total_memory
+        write_snapshot(torch, device, fraction=limit_bytes / total_bytes)
+    except Exception as error:
+        native.warn(f"the segments of gpu:{device} were not saved at its failure: {error!r}")
+
+
+def write_snapshot(torch: Any, device: int, is_opening: bool = False, fraction: float = 1) -> None:
+    pool = native.call("gpu", device, False, 0)
+    for _ in range(SNAPSHOT_TRIES):
+        events = native.signal(Signal.GPU_EVENTS, device)
+        snapshot = torch.cuda.memory._snapshot()
+        listing = listed([s for s in snapshot["segments"] if s["device"] == device])
+        if native.signal(Signal.GPU_EVENTS, device) == events:
+            listing.write(pool, is_opening)
+            break
+    else:
+        native.warn(f"the segments of gpu:{device} were not saved: other threads kept changing them")
+    settings = snapshot.get("allocator_settings", {})
+    conf = [settings.get(CONF), fraction < 1 and f"per_process_memory_fraction:{fraction:.12g}"]
+    if any(conf):
+        native.call("setting", pool, native.text(CONF), native.text(",".join(filter(None, conf))))
+    if "expandable_segments" in settings:
+        value = native.text(str(settings["expandable_segments"]))
+        native.call("setting", pool, native.text("expandable_segments"), value)
+
+
+def listed(segments: list[dict[str, Any]]) -> native.Listing:
+    listing = native.Listing()
+    for segment in segments:
+        address, stream = segment["address"], segment["stream"]
+        flags = Flag.SMALL * (segment["segment_type"] == "small")
+        flags += Flag.EXPANDABLE * segment.get("is_expandable", False)
+        private_pool = segment.get("segment_pool_id", (0, 0))
+        listing.segment(address, segment["total_size"], flags, stream, private_pool)
+        for block in segment["blocks"]:
+            if block["state"] != "inactive":
+                flags = Flag.PENDING * (block["state"] != "active_allocated")
+                listing.block(address, block["size"], block["requested_size"], flags, stream)
+            address += block["size"]
+    return listing

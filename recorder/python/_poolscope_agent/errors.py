@@ -1,0 +1,92 @@
+"""Records the exception that ends a program, with the phase in which it was raised.
+
+A phase ends as an exception passes through it, long before anyone knows whether the program will
+catch that. So the phase is remembered, and the exception recorded only once it proves fatal.
+"""
+
+from __future__ import annotations
+
+import atexit
+import sys
+from collections.abc import Callable
+from types import TracebackType
+
+from . import native
+from .native import Note, Signal
+
+TOP_LEVEL_CODE = ("<module>", "_run_module_as_main")
+
+# An exception is known by its id: a reference would keep its frames, and their tensors, alive.
+_raised: tuple[tuple[int, type], int] | None = None
+_reported: tuple[int, type] | None = None
+_is_watching = False
+
+before_end: list[Callable[[], None]] = []
+"""Called before a recording ends, or its program."""
+
+
+def forget() -> None:
+    """Call this as a span begins: whatever was raised before has been caught."""
+    global _raised
+    _raised = None
+
+
+def passes(error: BaseException, span: int = 0) -> None:
+    """Call this before a span ends because of an exception."""
+    global _raised
+    identity = (id(error), type(error))
+    if _raised is None or _raised[0] != identity:
+        # Of two open spans, the inner one has the higher id.
+        _raised = (identity, max(span, native.signal(Signal.TRAINING_SPAN)))
+
+
+def report(error: BaseException) -> None:
+    global _reported
+    _reported = (id(error), type(error))
+    span = _raised[1] if _raised and _raised[0] == _reported else 0
+    try:
+        message = str(error)
+    except Exception:
+        message = ""
+    native.note(Note.ERROR, type(error).__name__, message, span)
+
+
+def finish() -> None:
+    for action in before_end if native.is_recording() else ():
+        try:
+            action()
+        except Exception as error:
+            native.warn(f"the recording lacks its last part: {error!r}")
+
+
+def watch() -> None:
+    global _is_watching
+    if _is_watching:
+        return
+    _is_watching = True
+    previous = sys.excepthook
+
+    def is_interactive() -> bool:
+        return hasattr(sys, "ps1") or bool(sys.flags.inspect)
+
+    def uncaught(
+        kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+    ) -> None:
+        if not is_interactive():
+            report(error)
+        previous(kind, error, traceback)
+
+    def exiting() -> None:
+        # The program may have put its own hook in the place of ours. Test runners and shells leave
+        # their last exception here too, but only one that reached the top has no outer frame.
+        error = getattr(sys, "last_value", None)
+        frame = getattr(getattr(sys, "last_traceback", None), "tb_frame", None)
+        is_fatal = frame and frame.f_back is None and frame.f_code.co_name in TOP_LEVEL_CODE
+        if error and is_fatal and _reported != (id(error), type(error)) and not is_interactive():
+            report(error)
+        finish()
+        native.signal(Signal.WATCH_END, 0)
+
+    sys.excepthook = uncaught
+    atexit.register(exiting)
+    native.signal(Signal.WATCH_END, 1)

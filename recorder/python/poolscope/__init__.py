@@ -1,0 +1,45 @@
+"""A flight recorder for memory allocators.
+
+Import this before torch. Its calls do nothing unless a recording is on, by `record` or under
+`poolscope record`.
+
+    import poolscope
+    import torch
+
+    with poolscope.record("traces") as recording:
+        for number, batch in enumerate(batches):
+            with poolscope.step(number):
+                train(batch)
+    print(poolscope.summary(recording))
+"""
+
+from . import _library, paddle
+from ._command import Error
+from ._pool import Pool
+from ._probe import probe
+from ._recording import Recording, is_recording, record, start, stop
+from ._spans import Span, label, mark, phase, step
+from ._views import Chart, Summary, plot, summary
+
+__all__ = [
+    "Chart",
+    "Error",
+    "Pool",
+    "Recording",
+    "Span",
+    "Summary",
+    "is_recording",
+    "label",
+    "mark",
+    "paddle",
+    "phase",
+    "plot",
+    "probe",
+    "record",
+    "start",
+    "step",
+    "stop",
+    "summary",
+]
+
+_library.prepare()

@@ -1,0 +1,77 @@
+"""Marks, phases, steps and labels: what the program says about itself."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, TypeVar, cast
+
+from _poolscope_agent import errors, native
+from _poolscope_agent.native import Note
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Span:
+    """A phase or a step: a context manager, and a decorator for functions and coroutines."""
+
+    def __init__(self, kind: Note, name: str, number: int) -> None:
+        self._note = (kind, name, "", number)
+        self._open: list[int] = []
+
+    def __enter__(self) -> None:
+        errors.forget()
+        self._open.append(native.note(*self._note))
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if span := self._open.pop():
+            if error is not None:
+                errors.passes(error, span)
+            native.note(Note.END, number=span)
+
+    def __call__(self, function: Function) -> Function:
+        kind, name, _, number = self._note
+
+        # Each call has a span of its own, since calls may overlap.
+        def plain(*arguments: Any, **options: Any) -> Any:
+            with Span(kind, name, number):
+                return function(*arguments, **options)
+
+        async def awaited(*arguments: Any, **options: Any) -> Any:
+            with Span(kind, name, number):
+                return await function(*arguments, **options)
+
+        wrapper = awaited if inspect.iscoroutinefunction(function) else plain
+        return cast(Function, functools.wraps(function)(wrapper))
+
+
+def phase(name: str, *, thread: bool = False) -> Span:
+    """A named span of the whole process, or with `thread` of the calling thread. Phases nest."""
+    if not isinstance(name, str):
+        raise TypeError('a phase needs a name, as in @poolscope.phase("load")')
+    return Span(Note.THREAD_PHASE if thread else Note.PHASE, name, 0)
+
+
+def step(number: int) -> Span:
+    """A numbered span, such as one round of a training loop."""
+    if not 0 <= operator.index(number) < native.UNKNOWN:
+        raise ValueError(f"a step's number must not be negative or huge: {number}")
+    return Span(Note.STEP, "", operator.index(number))
+
+
+def mark(name: str) -> None:
+    """Names this instant."""
+    native.note(Note.MARK, str(name))
+
+
+def label(key: str, value: object) -> None:
+    """Describes the run, as `poolscope record --label` does."""
+    native.note(Note.LABEL, str(key), str(value))

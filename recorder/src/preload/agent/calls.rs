@@ -1,0 +1,140 @@
+//! What the agent and the Python package call, besides the C interface. `native.py` declares the
+//! same. A package of one release may meet the library of another, so these only ever gain members.
+
+use std::os::unix::ffi::OsStrExt;
+use std::sync::atomic::Ordering::Relaxed;
+
+use poolscope_schema::note::{Basis, Ending, Pool};
+use poolscope_schema::spool::RawEvent;
+use poolscope_schema::{Body, Kind, PoolId, Shape};
+
+use crate::api::table::Text;
+use crate::preload::torch::{self, devices, tracker};
+use crate::stacks::python;
+use crate::sys::thread::Entered;
+use crate::writer::training::Signal;
+use crate::writer::{Session, current, pools};
+use crate::{Options, Pools, sys};
+
+/// Runs `work` inside the recorder, if a recording is on.
+pub fn recording<T>(work: impl FnOnce(&'static Session, &Entered) -> T) -> Option<T> {
+    let thread = Entered::new()?;
+    let session = current::session(&thread)?;
+    Some(sys::unnoticed(|| work(session, &thread)))
+}
+
+/// Starts the recording that the environment describes. Returns an `errno`, or 0.
+#[unsafe(no_mangle)]
+extern "C" fn poolscope_v1_start() -> i32 {
+    let Some(thread) = Entered::new() else { return libc::EDEADLK };
+    let Some(mut options) = Options::from_environment() else { return libc::EINVAL };
+    // This library was loaded too late to stand in front of malloc.
+    options.pools = if options.pools.has_tensors() { Pools::Tensors } else { Pools::None };
+    match current::start(&thread, options) {
+        Ok(_) => 0,
+        Err(error) => error.raw_os_error().unwrap_or(libc::EIO),
+    }
+}
+
+/// Finishes the trace, and hands its path to `receive`.
+#[unsafe(no_mangle)]
+extern "C" fn poolscope_v1_stop(receive: extern "C" fn(*const u8, usize)) {
+    if let Some(session) = Entered::new().and_then(|thread| current::stop(&thread, Ending::Stopped))
+    {
+        let path = session.trace_path.as_os_str().as_bytes();
+        receive(path.as_ptr(), path.len());
+    }
+}
+
+/// One of `native.Signal`, with its argument. Some have an answer.
+#[unsafe(no_mangle)]
+extern "C" fn poolscope_v1_signal(signal: u32, number: u64) -> u64 {
+    let train = |signal| drop(recording(|session, thread| session.train(thread, signal)));
+    match signal {
+        0 => train(Signal::Setup),
+        1 | 2 => {
+            recording(|session, thread| {
+                torch::set_backward_caller(session, thread, signal == 1);
+                let begins = Signal::BackwardBegins(session.thread_id(thread));
+                // `torch.autograd.grad` may be part of any phase.
+                if number != 0 {
+                    session.train(thread, if signal == 1 { begins } else { Signal::BackwardEnds });
+                }
+            });
+        }
+        3 => train(Signal::OptimizerBegins(number != 0)),
+        4 => train(Signal::OptimizerEnds),
+        5 => return recording(|session, _| session.training.innermost()).unwrap_or(0),
+        6 => torch::MODULE_CALL.store(number as usize, Relaxed),
+        7 => {
+            torch::TESTING_THREAD.store(if number == 0 { 0 } else { sys::thread_id() }, Relaxed);
+            return torch::TEST_EVENTS.swap(0, Relaxed);
+        }
+        8 => return devices::of(devices::gpu(number as u32)).events.load(Relaxed),
+        9 => {
+            let wanted = |session: &Session, _: &_| match session.pools.has_tensors() {
+                true => 1 + u64::from(session.is_exact),
+                false => 0,
+            };
+            return recording(wanted).unwrap_or(0);
+        }
+        10 => return recording(|_, _| tracker::attach(number != 0).into()).unwrap_or(0),
+        11 => torch::stand_by(),
+        12 if number != 0 => python::begin_watch(),
+        12 => python::end_watch(),
+        13 => current::announce(Some(Ending::Exited { code: number as i32 & 0xff })),
+        _ => {}
+    }
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn poolscope_v1_remark(text: Text) {
+    recording(|session, _| session.note(None, Body::Remark { text: text.clipped() }));
+}
+
+/// The pool of one of PyTorch's GPUs, or of one of Paddle's. 0 if nothing records.
+#[unsafe(no_mangle)]
+extern "C" fn poolscope_v1_gpu(index: u32, is_paddle: bool, opening_bytes: u64) -> u32 {
+    let declare = |session: &Session, _: &_| {
+        if !is_paddle {
+            return devices::of(devices::gpu(index)).declare(session, devices::gpu(index));
+        }
+        let id = pools::named(&format!("gpu:{index}"), true);
+        session.declare_tensors(id, |pool: &mut Pool| {
+            (pool.allocator, pool.basis) = ("paddle".to_owned(), Basis::Paddle);
+            (pool.opening.allocated_bytes, pool.stacks) = (opening_bytes, Default::default());
+        });
+        id
+    };
+    recording(declare).map_or(0, |pool| pool.0.into())
+}
+
+/// States one of a pool's settings.
+#[unsafe(no_mangle)]
+extern "C" fn poolscope_v1_setting(pool: u8, key: Text, value: Text) {
+    recording(|session, _| {
+        let (key, value) = (key.clipped(), value.clipped());
+        session.amend(PoolId(pool), |pool| {
+            match pool.settings.iter_mut().find(|setting| setting.0 == key) {
+                Some(setting) => setting.1 = value,
+                None => pool.settings.push((key, value)),
+            }
+        });
+    });
+}
+
+/// One of Paddle's allocate records, as it is.
+#[unsafe(no_mangle)]
+extern "C" fn poolscope_v1_paddle_row(pool: u8, row: &[u64; 5]) {
+    let [is_allocate, id, bytes, allocated_bytes, reserved_bytes] = *row;
+    let kind = if is_allocate == 0 { Kind::Free } else { Kind::Allocate };
+    let event = RawEvent {
+        shape: Shape::new(PoolId(pool), kind, bytes),
+        allocated_bytes: Some(allocated_bytes),
+        reserved_bytes: Some(reserved_bytes),
+        source_id: Some(id),
+        ..Default::default()
+    };
+    recording(|session, thread| session.placed_event(thread, event));
+}

@@ -28,7 +28,10 @@
 #![cfg(target_os = "linux")]
 #![deny(unsafe_code)]
 // Each build uses a part of the crate, so only one with all features can tell what is unused.
-#![cfg_attr(not(all(feature = "sealer", feature = "preload")), allow(dead_code, unused_imports))]
+#![cfg_attr(
+    not(all(feature = "sealer", feature = "preload", feature = "embed-preload")),
+    allow(dead_code, unused_imports)
+)]
 
 mod api;
 #[cfg(all(feature = "sealer", feature = "embed-preload"))]

@@ -49,7 +49,7 @@ extern "C" fn poolscope_v1_stop(receive: extern "C" fn(*const u8, usize)) {
 /// One of `native.Signal`, with its argument. Some have an answer.
 #[unsafe(no_mangle)]
 extern "C" fn poolscope_v1_signal(signal: u32, number: u64) -> u64 {
-    let train = |signal| drop(recording(|session, thread| session.train(thread, signal)));
+    let train = |signal| recording(|session, thread| session.train(thread, signal)).unwrap_or(());
     match signal {
         0 => train(Signal::Setup),
         1 | 2 => {

@@ -1,0 +1,193 @@
+"""PyTorch's real CUDA caching allocator, on a GPU that only counts."""
+
+import json
+import os
+import pickle
+from pathlib import Path
+
+import pytest
+
+MIB = 1 << 20
+
+RANDOM_WORK = """
+    import contextlib, ctypes, json, random, torch
+    busy = ctypes.c_int.in_dll(ctypes.CDLL("libfake_device.so"), "fake_cuda_busy")
+    torch.cuda.memory._record_memory_history(context=None)
+    streams, private = [torch.cuda.default_stream(), torch.cuda.Stream()], torch.cuda.MemPool()
+    dice, held, totals = random.Random(5), [], []
+    def note():
+        stats = torch.cuda.memory_stats(0)
+        totals.append([stats[f"{name}_bytes.all.current"] for name in ("allocated", "reserved", "active")])
+    other = torch.empty(333, dtype=torch.uint8, device="cuda:1")
+    for _ in range(1500):
+        busy.value = dice.random() < 0.7
+        if held and dice.random() < 0.45:
+            if dice.random() < 0.2:
+                held[-1].record_stream(dice.choice(streams))
+            held.pop()
+            dice.shuffle(held)
+        else:
+            if dice.random() < 0.02:
+                torch.cuda.empty_cache()
+            pool = torch.cuda.use_mem_pool(private) if dice.random() < 0.03 else contextlib.nullcontext()
+            with torch.cuda.stream(dice.choice(streams)), pool, contextlib.suppress(torch.OutOfMemoryError):
+                held.append(torch.empty(int(2 ** dice.uniform(5, 26)), dtype=torch.uint8, device="cuda"))
+        note()
+    json.dump([totals, torch.cuda.memory._snapshot()["device_traces"][0]], open("theirs.json", "w"))
+    ctypes.CDLL(None)._exit(0)
+"""  # noqa: E501
+
+
+def test_totals_equal_the_allocators_own_after_every_event(job, cuda):
+    job.env["FAKE_CUDA_MIB"] = "400"
+    job.record(cuda, RANDOM_WORK)
+    totals, _ = json.loads((job.path / "theirs.json").read_text())
+    rows = job.rows("--pool gpu:0 --kind allocate,free,failed")
+    assert [[int(r["Cur_Alloc"]), int(r["Cur_Rsrv"])] for r in rows] == [t[:2] for t in totals]
+    pools = job.pools()
+    assert pools["gpu:0"]["ooms"] > 5 and pools["gpu:0"]["capacity_bytes"] == 400 * MIB
+    assert pools["gpu:1"]["peak_allocated_bytes"] == 512
+
+
+@pytest.mark.parametrize("conf", ["", "expandable_segments:True"])
+def test_an_exact_recording_equals_the_allocators_own_history(job, cuda, conf):
+    job.env |= {"FAKE_CUDA_MIB": "400", "PYTORCH_CUDA_ALLOC_CONF": conf}
+    job.record(cuda, RANDOM_WORK, "--pools tensors --exact")
+    totals, history = json.loads((job.path / "theirs.json").read_text())
+    rows = job.rows("--pool gpu:0 --kind allocate,free,failed")
+    assert [[int(r[key]) for key in ("Cur_Alloc", "Cur_Rsrv", "Cur_Active")] for r in rows] == totals
+    theirs = [
+        (e["addr"], e["size"], e["stream"], e["pool_id"] != [0, 0])
+        for e in history
+        if e["action"] == "alloc"
+    ]
+    ours = [
+        (int(r["Address"], 16), int(r["Req_Size"]), int(r["Stream"]), bool(r["Private_Pool"]))
+        for r in rows
+        if r["Is_Allocate"] == "Allocate"
+    ]
+    assert ours == theirs and len({row[2:] for row in ours}) == 4
+    actions, pool = [entry["action"] for entry in history], job.pools()["gpu:0"]
+    assert pool["segments_reserved"] == actions.count("segment_alloc") + actions.count("segment_map")
+    assert pool["segments_released"] == actions.count("segment_free") + actions.count("segment_unmap")
+    fidelity = job.ask("replay run --pool gpu:0 --conf default")["fidelity"]
+    assert fidelity["matched"] >= 0.99 * len(ours)
+
+
+REQUESTS = """
+    import json, torch
+    held = {}
+    for action, address, size in json.load(open("requests.json")):
+        if action == "free_requested":
+            del held[address]
+        elif action in ("alloc", "oom"):
+            held[address] = torch.empty(size, dtype=torch.uint8, device="cuda")  # request
+"""
+
+
+def failure(job, run):
+    (oom,) = job.ask(f"why {run}")["ooms"]
+    keys = ("cause", "request_bytes", "allocated_bytes", "reserved_bytes", "largest_free_bytes")
+    return [*(oom[key] for key in keys), [fix["conf"] for fix in oom["fixes"]]]
+
+
+@pytest.mark.parametrize(("cause", "mib"), [("fragmented", 1750), ("exhausted", 1400)])
+def test_a_default_recording_gets_the_cause_and_fixes_of_the_snapshot(job, cuda, cause, mib):
+    if "POOLSCOPE_TEST_DATA" not in os.environ:
+        pytest.skip("no public data (POOLSCOPE_TEST_DATA is not set)")
+    snapshot = Path(os.environ["POOLSCOPE_TEST_DATA"], f"snapshots/made-oom-{cause}.pickle")
+    history = pickle.loads(snapshot.read_bytes())["device_traces"][0]
+    requests = [(entry["action"], entry.get("addr"), entry["size"]) for entry in history]
+    (job.path / "requests.json").write_text(json.dumps(requests))
+    job.env["FAKE_CUDA_MIB"] = str(mib)
+    job.record(cuda, REQUESTS, options="", code=1)
+    ours = failure(job, "run")
+    assert ours == failure(job, snapshot) and ours[0] == cause
+    assert bool(ours[-1]) == (cause == "fragmented")
+    for fix in ours[-1]:
+        job.env["PYTORCH_CUDA_ALLOC_CONF"] = fix
+        job.run(cuda, REQUESTS)
+
+
+PINNED = """
+    import os
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "max_split_size_mb:999"
+    import torch
+    take = lambda mib: torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+    torch.cuda.set_per_process_memory_fraction(0.5)
+    pins = []
+    for _ in range(3):
+        take(150)
+        pins.append(take(2))  # pin
+        big = take(148)
+        pins.append(big)
+    del big, pins[1::2]
+    take(300)
+"""
+
+
+def test_a_failure_saves_the_true_map_and_settings(job, cuda):
+    done = job.record(cuda, PINNED, "--pools heap,tensors", code=1)
+    assert done.stderr.count("Traceback") == 1 and "torch.OutOfMemoryError: CUDA" in done.stderr
+    (trace,) = job.traces()
+    assert (trace["status"], trace["error_type"]) == ("oom", "OutOfMemoryError")
+    blocks = job.ask("blocks run --at oom")
+    assert (blocks["reserved_bytes"], blocks["largest_free_bytes"]) == (450 * MIB, 148 * MIB)
+    (oom,) = job.ask("why run")["ooms"]
+    assert (oom["cause"], oom["capacity_bytes"]) == ("fragmented", 512 * MIB)
+    assert "max_split_size_mb:999" in oom["recorded_conf"]
+    assert any("expandable_segments:True" in fix["conf"] for fix in oom["fixes"])
+
+
+def test_autograds_threads_name_the_line_that_called_backward(job, cuda):
+    source = """
+        import torch
+        held = []
+        class Custom(torch.autograd.Function):
+            @staticmethod
+            def forward(_, x):
+                return torch.empty_like(x)
+            @staticmethod
+            def backward(_, gradient):
+                held.append(torch.empty(7 << 10, device="cuda"))  # custom
+                return gradient
+        x = torch.empty(5 << 10, device="cuda", requires_grad=True)
+        def train():
+            y = Custom.apply(x)[: 1 << 10]
+            y.backward(torch.empty_like(y))  # backward
+        train()
+        torch.empty(1 << 20, device="cuda")
+    """
+    job.record(cuda, source)
+    rows = job.rows("--pool gpu:0 --phase backward --kind allocate")
+    assert rows and str(job.traces()[0]["pid"]) not in {row["Thread"] for row in rows}
+    frames = job.own_frames("--pool gpu:0 --phase backward")
+    caller = ("train", job.line("backward"))
+    assert frames[20 << 10][0] == caller
+    assert frames[28 << 10][:2] == [("Custom.backward", job.line("custom")), caller]
+
+
+def test_an_allocator_that_reports_nothing_is_named_loudly(job, cuda):
+    job.env["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+    done = job.record(cuda, "import torch; torch.empty(9, device='cuda')")
+    assert "NO GPU TENSORS ARE BEING RECORDED" in done.stderr
+
+
+def test_a_recording_that_starts_late_knows_what_was_there(job, cuda):
+    source = """
+        import poolscope, torch
+        take = lambda mib: torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+        old = [take(30), take(3), take(3)]
+        with poolscope.record("run", exact=True):
+            del old[1]
+            new = [take(2), take(50)]
+            before = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+        print([size >> 20 for size in poolscope.probe("cuda:0")])
+        assert before == (torch.cuda.memory_allocated(), torch.cuda.memory_reserved())
+    """
+    assert job.install_package().run(cuda, source).stdout == "[924, 14]\n"
+    pool = job.pools()["gpu:0"]
+    assert (pool["opening_allocated_bytes"], pool["final_allocated_bytes"]) == (36 * MIB, 85 * MIB)
+    assert job.ask("blocks run --at end")["largest_free_bytes"] == 14 * MIB
+    fidelity = job.ask("replay run --conf default")["fidelity"]
+    assert (fidelity["allocations"], fidelity["matched"]) == (2, 2)

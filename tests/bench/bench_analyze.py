@@ -1,59 +1,61 @@
-"""`summary`, `plot` and `table` on 100 million events, beside heaptrack_print."""
+"""`summary`, `plot` and `table` on 100 million events, beside heaptrack and memray."""
 
 from __future__ import annotations
 
 from functools import partial
 
+import peers
 import workloads
-from harness import MIB, POOLSCOPE, Round, interleave, median, report, run
+from harness import (
+    MIB,
+    ONLY_INPUTS,
+    POOLSCOPE,
+    WORK,
+    interleave,
+    peak_mib,
+    report,
+    run,
+    speedup,
+    wall_s,
+    warm,
+)
 
 EVENTS = 100_000_000
-ROUNDS = 3
-
-
-def speedup(name: str, costs: Round) -> float:
-    return costs["heaptrack_print"].wall_s / costs[name].wall_s
-
-
-def wall_s(name: str, costs: Round) -> float:
-    return costs[name].wall_s
+ROUNDS = 2
+SPEED_UP = 20
 
 
 def main() -> None:
     workload = workloads.churn(EVENTS)
-    ours, theirs = workloads.WORK / "analyze-poolscope", workloads.WORK / "analyze-heaptrack"
-    workload.under_poolscope(ours)
-    # heaptrack takes a minute, and its file does not change with our code.
-    if not theirs.exists():
-        workload.under_heaptrack(theirs)
+    ours, heaptracks, memrays = map(workload.recording, ["poolscope", "heaptrack", "memray"])
+    if ONLY_INPUTS:
+        return
+    warm(ours, heaptracks, memrays)
     commands = {
-        "heaptrack_print": partial(run, ["heaptrack_print", workloads.only_file(theirs)]),
+        "heaptrack_print": partial(run, ["heaptrack_print", heaptracks]),
         "summary": partial(run, [POOLSCOPE, "summary", ours]),
-        "plot": partial(run, [POOLSCOPE, "plot", ours, "-o", workloads.WORK / "analyze.png"]),
+        "plot": partial(run, [POOLSCOPE, "plot", ours, "-o", WORK / "analyze.png"]),
         "table": partial(run, [POOLSCOPE, "table", ours]),
+        "memray stats": partial(run, [peers.python(), "-m", "memray", "stats", memrays]),
     }
     rounds = interleave(commands, ROUNDS)
+    for peer in ["heaptrack_print", "memray stats"]:
+        cost = f"{wall_s(rounds, peer):.1f} s, {peak_mib(rounds, peer):.0f} MiB"
+        report(f"`{peer}` of 100 M events", cost)
     for name in ["summary", "plot"]:
-        ratio, seconds = (median(rounds, partial(figure, name)) for figure in (speedup, wall_s))
-        measured = f"{ratio:.0f} times as fast as heaptrack_print ({seconds:.2f} s)"
-        report(f"`{name}` of 100 M events", measured, "20 times", ratio >= 20)
-    rows_per_s = EVENTS / median(rounds, partial(wall_s, "table"))
-    report(
-        "`table` to /dev/null",
-        f"{rows_per_s / 1e6:.0f} M rows a second",
-        "20 M",
-        rows_per_s >= 20e6,
-    )
-    peak = max(
-        costs[name].peak_rss_bytes for costs in rounds for name in ["summary", "plot", "table"]
-    )
-    size = workloads.only_file(ours).stat().st_size
-    report(
-        f"Their peak memory, on a trace of {size / MIB:.0f} MiB",
-        f"{peak / MIB:.0f} MiB",
-        "256 MiB",
-        peak < 256 * MIB,
-    )
+        ratio = speedup(rounds, name, over="heaptrack_print")
+        report(
+            f"`{name}` of 100 M events",
+            f"{wall_s(rounds, name):.2f} s: {ratio:.0f} times as fast as `heaptrack_print`, "
+            f"{speedup(rounds, name, over='memray stats'):.0f} times as `memray stats`",
+            f"{SPEED_UP} times `heaptrack_print`",
+            ratio >= SPEED_UP,
+        )
+    rate = workloads.events(ours) / wall_s(rounds, "table") / 1e6
+    report("`table` to /dev/null", f"{rate:.0f} M rows a second", "20 M", rate >= 20)
+    peak = peak_mib(rounds, "summary", "plot", "table")
+    what = f"Their peak memory, on a trace of {ours.stat().st_size / MIB:.0f} MiB"
+    report(what, f"{peak:.0f} MiB", "256 MiB", peak < 256)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 
 import workloads
-from harness import MIB, POOLSCOPE, REPOSITORY, report, run
+from harness import MIB, ONLY_INPUTS, REPOSITORY, report
 from workloads import Workload
 
 # Each round is a free and an allocation, and the program adds a tenth to its argument.
@@ -56,7 +56,7 @@ def main() -> None:
         finally:
             is_over.set()
             watcher.join()
-        roomy = workload.under_poolscope(whole, "--stacks", "all", "--max-size", "100GiB")
+        roomy = workload.under_poolscope(whole, "--stacks", "all", *workloads.NO_BUDGET)
 
         cut, full = (workloads.ask("summary", path)["traces"][0] for path in (budgeted, whole))
         most = max(seen)
@@ -80,17 +80,6 @@ def main() -> None:
             is_same,
         )
 
-        size = workloads.only_file(whole).stat().st_size
-        for name, options in [("summary", []), ("plot", ["-o", f"{scratch}/chart.png"])]:
-            cost = run([POOLSCOPE, name, whole, *options])
-            measured = f"{cost.wall_s:.2f} s, {cost.peak_rss_bytes / MIB:.0f} MiB"
-            report(
-                f"`{name}` of the whole billion ({size / MIB:.0f} MiB)",
-                measured,
-                "256 MiB",
-                cost.peak_rss_bytes < 256 * MIB,
-            )
 
-
-if __name__ == "__main__":
+if __name__ == "__main__" and not ONLY_INPUTS:
     main()

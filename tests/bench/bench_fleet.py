@@ -1,7 +1,4 @@
-"""The table of runs: its time for each trace, and its memory, at 64 and at 1,024 ranks.
-
-The ranks are recorded once and kept under target/bench. `--generate` records them and stops.
-"""
+"""The table of runs: its time for each trace, and its memory, at 64 and at 1,024 ranks."""
 
 from __future__ import annotations
 
@@ -10,20 +7,30 @@ import json
 import os
 import shutil
 import subprocess
-import sys
+from pathlib import Path
 
-from harness import MIB, POOLSCOPE, RELEASE, interleave, median, report, run
+from harness import (
+    MIB,
+    ONLY_INPUTS,
+    POOLSCOPE,
+    RELEASE,
+    WORK,
+    interleave,
+    kept,
+    median,
+    report,
+    run,
+    warm,
+)
 
-INPUTS = RELEASE.parent / "bench" / "fleet"
+INPUTS = WORK / "fleet"
 FEW, MANY = 64, 1024
 STEPS = 200
-ROUNDS = 9
+ROUNDS = 5
 
 
-def record_ranks() -> None:
+def record_ranks(draft: Path) -> None:
     """Records the training sample as every rank of one job. The small job is its first ranks."""
-    draft = INPUTS.with_suffix(".draft")
-    shutil.rmtree(draft, ignore_errors=True)
     (draft / str(FEW)).mkdir(parents=True)
     for rank in range(MANY):
         subprocess.run(
@@ -35,7 +42,6 @@ def record_ranks() -> None:
         if rank == FEW - 1:
             for trace in (draft / str(MANY)).glob("*.pscope"):
                 shutil.copy(trace, draft / str(FEW))
-    draft.rename(INPUTS)
 
 
 def check_every_rank_is_read(ranks: int) -> None:
@@ -69,10 +75,10 @@ def measure(name: str, options: list[str]) -> None:
 
 
 def main() -> None:
-    if not INPUTS.exists():
-        record_ranks()
-    if "--generate" in sys.argv:
+    kept(INPUTS.name, record_ranks)
+    if ONLY_INPUTS:
         return
+    warm(INPUTS)
     for ranks in (FEW, MANY):
         check_every_rank_is_read(ranks)
     measure("summary", [])

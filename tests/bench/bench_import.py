@@ -1,7 +1,4 @@
-"""Importing large PyTorch snapshots and profiler traces: time, memory, and how both grow.
-
-Inputs are generated once and kept under target/bench. `--generate` makes them and stops.
-"""
+"""Importing large PyTorch snapshots and profiler traces: time, memory, and how both grow."""
 
 from __future__ import annotations
 
@@ -14,9 +11,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from harness import MIB, POOLSCOPE, RELEASE, Round, interleave, median, report, run
+from harness import MIB, ONLY_INPUTS, POOLSCOPE, Round, interleave, kept, median, report, run
 
-INPUTS = RELEASE.parent / "bench"
 MB = 10**6
 SMALL_MB, LARGE_MB = 100, 1000
 ROUNDS = 3
@@ -131,13 +127,7 @@ def write_profile(path: Path, size_bytes: int) -> None:
 
 
 def generated(write: Callable[[Path, int], None], extension: str, size_mb: int) -> Path:
-    path = INPUTS / f"import-{size_mb}mb.{extension}"
-    if not path.exists():
-        INPUTS.mkdir(parents=True, exist_ok=True)
-        partial = path.with_suffix(".partial")
-        write(partial, size_mb * MB)
-        partial.rename(path)
-    return path
+    return kept(f"import-{size_mb}mb.{extension}", lambda path: write(path, size_mb * MB))
 
 
 def measure(kind: str, small: Path, large: Path, peer: list[str | Path] | None) -> list[Round]:
@@ -176,7 +166,7 @@ def cost(rounds: list[Round], name: str) -> str:
 def main() -> None:
     snapshots = [generated(write_snapshot, "pickle", size) for size in (SMALL_MB, LARGE_MB)]
     profiles = [generated(write_profile, "json", size) for size in (SMALL_MB, LARGE_MB)]
-    if "--generate" in sys.argv:
+    if ONLY_INPUTS:
         return
 
     peer: list[str | Path] = [sys.executable, "-c", LOAD, snapshots[1]]

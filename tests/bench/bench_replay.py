@@ -6,18 +6,18 @@ the fidelity are paid once, however many settings follow.
 
 from __future__ import annotations
 
-import subprocess
 from functools import partial
 from pathlib import Path
 
 from harness import (
     MIB,
+    ONLY_INPUTS,
     POOLSCOPE,
     RELEASE,
-    REPOSITORY,
     Cost,
     Round,
     interleave,
+    kept,
     median,
     report,
     run,
@@ -39,16 +39,10 @@ OTHER_SETTINGS = (
 
 
 def history(pattern: str, blocks: int) -> Path:
-    path = RELEASE.parent / "bench" / f"replay-{pattern}-{blocks}-{EVENTS}.pscope"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        build = ["cargo", "build", "--quiet", "--release", "--workspace", "--examples"]
-        subprocess.run(build, cwd=REPOSITORY, check=True)
-        unfinished = path.with_suffix(".part")
-        maker = RELEASE / "examples" / "made_history"
-        subprocess.run([maker, unfinished, str(EVENTS), str(blocks), pattern], check=True)
-        unfinished.rename(path)
-    return path
+    def make(path: Path) -> None:
+        run([RELEASE / "examples/made_history", path, str(EVENTS), str(blocks), pattern])
+
+    return kept(f"replay-{pattern}-{blocks}-{EVENTS}.pscope", make)
 
 
 def replay(path: Path, settings: tuple[str, ...]) -> Cost:
@@ -67,6 +61,8 @@ def measure(pattern: str) -> None:
         for blocks in LIVE_BLOCKS
         for name, settings in (("one", ()), ("all", OTHER_SETTINGS))
     }
+    if ONLY_INPUTS:
+        return
     rounds = interleave(contenders, ROUNDS)
     for blocks in LIVE_BLOCKS:
         each_s = median(rounds, partial(event_s, blocks))

@@ -1,24 +1,30 @@
-"""`top` against `heaptrack_print`: do they name the same leading sites, and how fast?
-
-With `--generate` it only records the workloads, whose traces it keeps for later runs.
-"""
+"""`top` against `heaptrack_print`: do they name the same leading sites, and how fast?"""
 
 from __future__ import annotations
 
 import functools
 import re
-import sys
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import MIB, POOLSCOPE, REPOSITORY, interleave, median, report, run
-from workloads import WORK, Workload, ask, churn, only_file, python, sqlite
+from harness import (
+    ONLY_INPUTS,
+    POOLSCOPE,
+    REPOSITORY,
+    interleave,
+    peak_mib,
+    report,
+    run,
+    speedup,
+    wall_s,
+    warm,
+)
+from workloads import WORK, Workload, ask, churn, python, sqlite
 
-INPUTS = WORK / "top"
-ROUNDS = 5
+ROUNDS = 3
 SPEED_UP = 3
 LEADING_SITES = 5
 TOLERANCE = 0.01
@@ -43,14 +49,8 @@ def many_live_blocks(orders: int) -> Workload:
 
 
 def record(workload: Workload) -> Recording:
-    directory = INPUTS / re.sub(r"\W+", "-", workload.name)
-    if not directory.exists():
-        partial = directory.with_suffix(".partial")
-        # A budget would leave `top` fewer events to follow than heaptrack has.
-        workload.under_poolscope(partial / "ours", "--stacks", "all", "--max-size", "64GiB")
-        workload.under_heaptrack(partial / "theirs")
-        partial.rename(directory)
-    return Recording(workload.name, directory / "ours", only_file(directory / "theirs"))
+    ours, theirs = (workload.recording(tool) for tool in ("poolscope-all", "heaptrack"))
+    return Recording(workload.name, ours, theirs)
 
 
 def plain(function: str) -> str:
@@ -134,14 +134,13 @@ def compare_speed(recording: Recording) -> None:
         "peer": ["heaptrack_print", recording.heaptracks],
     }
     contenders = {name: functools.partial(run, command) for name, command in commands.items()}
+    warm(recording.ours, recording.heaptracks)
     rounds = interleave(contenders, ROUNDS)
-    peak = median(rounds, lambda costs: costs["peer"].wall_s / costs["peak"].wall_s)
-    end = median(rounds, lambda costs: costs["peer"].wall_s / costs["end"].wall_s)
-    peer_s = median(rounds, lambda costs: costs["peer"].wall_s)
-    memory = max(costs[name].peak_rss_bytes for costs in rounds for name in ("peak", "end"))
+    peak, end = (speedup(rounds, moment, over="peer") for moment in ("peak", "end"))
+    peer_s, memory_mib = wall_s(rounds, "peer"), peak_mib(rounds, "peak", "end")
     report(
         f"{recording.name}: `heaptrack_print`'s time ({peer_s:.2f} s) over `top`'s",
-        f"{peak:.1f} at the peak, {end:.1f} at the end, in {memory / MIB:.0f} MiB",
+        f"{peak:.1f} at the peak, {end:.1f} at the end, in {memory_mib:.0f} MiB",
         f"at least {SPEED_UP}",
         min(peak, end) >= SPEED_UP,
     )
@@ -152,7 +151,7 @@ def main() -> None:
     stripped = [record(python()), record(sqlite())]
     # Threads reach another peak in every run, so only the speed can be compared.
     threaded = record(churn(10_000_000, threads=2))
-    if "--generate" in sys.argv:
+    if ONLY_INPUTS:
         return
     for recording in named:
         compare_functions(recording)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import ctypes
 import os
+import shutil
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +20,8 @@ POOLSCOPE = RELEASE / "poolscope"
 WORK = RELEASE.parent / "bench"
 """Scratch files, and inputs that are kept from one run to the next."""
 MIB = 1 << 20
+ONLY_INPUTS = "--generate" in sys.argv
+"""Make the inputs that are kept, and measure nothing."""
 PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -61,6 +65,26 @@ def run(command: Sequence[str | Path], env: Mapping[str, str] | None = None) -> 
             return Cost(wall_s, cpu_s, int(peak.read()) * 1024)
 
 
+def kept(name: str, make: Callable[[Path], object]) -> Path:
+    """A file or directory that `make` writes on first use. Delete it to have it made again."""
+    path = WORK / name
+    if not path.exists():
+        draft = path.with_name(f"draft-{path.name}")
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.unlink(missing_ok=True)
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        make(draft)
+        draft.rename(path)
+    return path
+
+
+def warm(*inputs: Path) -> None:
+    """Finishes pending writes and reads `inputs` into the page cache, so that no disk is timed."""
+    os.sync()
+    files = [path for root in inputs for path in [root, *root.rglob("*")] if path.is_file()]
+    run(["cat", *files])
+
+
 def interleave(contenders: Mapping[str, Callable[[], Cost]], rounds: int) -> list[Round]:
     """Runs every contender once per round, so that the machine's noise falls on all alike."""
     return [{name: contender() for name, contender in contenders.items()} for _ in range(rounds)]
@@ -69,6 +93,18 @@ def interleave(contenders: Mapping[str, Callable[[], Cost]], rounds: int) -> lis
 def median(rounds: Sequence[Round], figure: Callable[[Round], float]) -> float:
     """The median over rounds of a figure, usually a ratio, computed within each round."""
     return statistics.median(figure(costs) for costs in rounds)
+
+
+def wall_s(rounds: Sequence[Round], name: str) -> float:
+    return median(rounds, lambda costs: costs[name].wall_s)
+
+
+def speedup(rounds: Sequence[Round], name: str, over: str) -> float:
+    return median(rounds, lambda costs: costs[over].wall_s / costs[name].wall_s)
+
+
+def peak_mib(rounds: Sequence[Round], *names: str) -> float:
+    return max(costs[name].peak_rss_bytes for costs in rounds for name in names) / MIB
 
 
 def report(what: str, measured: str, target: str = "", met: bool | None = None) -> None:

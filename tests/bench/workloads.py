@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import json
+import re
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import peers
-from harness import POOLSCOPE, REPOSITORY, Cost, run
+from harness import POOLSCOPE, REPOSITORY, Cost, kept, run
 from harness import WORK as WORK
+
+NO_BUDGET = ("--max-size", "100GiB")
 
 PYTHON_SCRIPT = """
 import json
@@ -42,6 +45,8 @@ class Workload:
     env: Mapping[str, str] = field(default_factory=dict)
     script: str | None = None
     """The same work from inside Python, the only program that memray records."""
+    length: int = 1
+    """Tells a workload's longer runs from its shorter ones."""
 
     def plain(self) -> Cost:
         return run(self.command, self.env)
@@ -75,6 +80,17 @@ class Workload:
         program = f"{imports}\nwith {context}: exec({self.script!r})"
         return run([peers.python(), "-c", program], self.env)
 
+    def recording(self, tool: str) -> Path:
+        """The file that a tool records, made once. Ours keeps every event."""
+        tools: dict[str, Callable[[Path], Cost]] = {
+            "poolscope": lambda to: self.under_poolscope(to, *NO_BUDGET),
+            "poolscope-all": lambda to: self.under_poolscope(to, *NO_BUDGET, "--stacks", "all"),
+            "heaptrack": self.under_heaptrack,
+            "memray": self.under_memray,
+        }
+        name = re.sub(r"\W+", "-", f"{self.name} {self.length} {tool}")
+        return only_file(kept(f"recordings/{name}", tools[tool]))
+
 
 def churn(events: int, threads: int = 1) -> Workload:
     program, library = WORK / "churn", WORK / "churn.so"
@@ -85,17 +101,19 @@ def churn(events: int, threads: int = 1) -> Workload:
     name = "churn" if threads == 1 else f"churn on {threads} threads"
     arguments = f"(ctypes.c_char_p * 3)(b'churn', b'{events}', b'{threads}')"
     script = f"assert ctypes.CDLL({str(library)!r}).main(3, {arguments}) == 0"
-    return Workload(name, [program, str(events), str(threads)], script=script)
+    return Workload(name, [program, str(events), str(threads)], script=script, length=events)
 
 
-def python() -> Workload:
-    command = [peers.SYSTEM_PYTHON, "-c", PYTHON_SCRIPT]
-    return Workload("python", command, {"PYTHONMALLOC": "malloc"}, PYTHON_SCRIPT)
+def python(repeats: int = 1) -> Workload:
+    script = PYTHON_SCRIPT * repeats
+    command = [peers.SYSTEM_PYTHON, "-c", script]
+    return Workload("python", command, {"PYTHONMALLOC": "malloc"}, script, repeats)
 
 
-def sqlite() -> Workload:
-    script = f"sqlite3.connect(':memory:').executescript({SQLITE_SCRIPT!r})"
-    return Workload("sqlite", ["sqlite3", ":memory:", SQLITE_SCRIPT], script=script)
+def sqlite(repeats: int = 1) -> Workload:
+    sql = "drop table item;".join([SQLITE_SCRIPT] * repeats)
+    script = f"sqlite3.connect(':memory:').executescript({sql!r})"
+    return Workload("sqlite", ["sqlite3", ":memory:", sql], script=script, length=repeats)
 
 
 def only_file(directory: Path) -> Path:
@@ -106,3 +124,11 @@ def only_file(directory: Path) -> Path:
 def ask(*arguments: str | Path) -> Any:
     """The answer of a poolscope command, as JSON."""
     return json.loads(subprocess.check_output([POOLSCOPE, *arguments, "--json"]))
+
+
+def events(trace: Path, *filters: str) -> int:
+    """How many events the filters select, in a trace that must have all of its own."""
+    (summary,) = ask("summary", trace, *filters)["traces"]
+    if summary["lost_events"] != 0 or summary["detail_begins_seq"] is not None:
+        raise RuntimeError(f"{trace} lacks events")
+    return int(summary["events"])

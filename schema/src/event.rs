@@ -12,6 +12,7 @@ impl PoolId {
     /// How many pools one trace can hold.
     pub const COUNT: usize = 256;
 
+    #[inline]
     pub fn index(self) -> usize {
         usize::from(self.0)
     }
@@ -66,6 +67,7 @@ impl Flags {
     /// A segment that serves the allocator's small requests.
     pub const SMALL: Flags = Flags(32);
 
+    #[inline]
     pub fn has(self, flag: Flags) -> bool {
         self.0 & flag.0 != 0
     }
@@ -125,30 +127,26 @@ impl Shape {
 
     #[inline]
     pub fn allocated_change(&self) -> u64 {
-        match self.kind {
-            Kind::Allocate => self.block_bytes,
-            Kind::Free if !self.flags.has(Flags::UNCOUNTED) => self.block_bytes.wrapping_neg(),
-            _ => 0,
-        }
+        let is_counted_free = (self.kind == Kind::Free) & !self.flags.has(Flags::UNCOUNTED);
+        self.change(self.kind == Kind::Allocate, is_counted_free)
     }
 
     #[inline]
     pub fn pending_change(&self) -> u64 {
-        match self.kind {
-            _ if self.flags.has(Flags::UNCOUNTED) => 0,
-            Kind::Free if self.flags.has(Flags::PENDING) => self.block_bytes,
-            Kind::FreeCompleted => self.block_bytes.wrapping_neg(),
-            _ => 0,
-        }
+        let is_counted = !self.flags.has(Flags::UNCOUNTED);
+        let begins = (self.kind == Kind::Free) & self.flags.has(Flags::PENDING);
+        self.change(is_counted & begins, is_counted & (self.kind == Kind::FreeCompleted))
     }
 
     #[inline]
     pub fn reserved_change(&self) -> u64 {
-        match self.kind {
-            Kind::SegmentReserved => self.block_bytes,
-            Kind::SegmentReleased => self.block_bytes.wrapping_neg(),
-            _ => 0,
-        }
+        self.change(self.kind == Kind::SegmentReserved, self.kind == Kind::SegmentReleased)
+    }
+
+    /// Without a branch, since allocations and frees come in no order that could be predicted.
+    #[inline]
+    fn change(&self, rises: bool, falls: bool) -> u64 {
+        self.block_bytes.wrapping_mul(u64::from(rises).wrapping_sub(falls.into()))
     }
 }
 

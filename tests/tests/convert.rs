@@ -1,6 +1,6 @@
 //! `poolscope convert`: whole copies, filtered ones that own up to it, and scrubbed ones.
 
-use poolscope_schema::chunk::{BatchBuilder, Curve};
+use poolscope_schema::chunk::BatchBuilder;
 use poolscope_schema::note::{
     Block, Checkpoint, CheckpointReason, Frame, FrameRef, Gap, Module, Pool, Process, Stack,
 };
@@ -38,7 +38,7 @@ fn trace(events: &[Event], outlined: usize, notes: &[Note]) -> Vec<u8> {
     if outlined > 0 {
         let mut builder = BatchBuilder::default();
         events[..outlined].iter().for_each(|event| builder.push(event));
-        writer.outline(&Summary::of(builder.batch(), &mut Curve::default())).unwrap();
+        writer.outline(&Summary::of(builder.batch())).unwrap();
     }
     events[outlined..].iter().for_each(|event| writer.event(event).unwrap());
     writer.finish().unwrap()

@@ -113,9 +113,11 @@ impl Filter {
 
     #[inline]
     pub fn matches_shape(&self, shape: &Shape) -> bool {
+        // No short cuts: which of these holds cannot be predicted.
         self.matches_pool(shape.pool)
-            && self.kinds[shape.kind as usize]
-            && self.sizes.contains(&shape.size_bytes)
+            & self.kinds[shape.kind as usize]
+            & (*self.sizes.start() <= shape.size_bytes)
+            & (shape.size_bytes <= *self.sizes.end())
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use poolscope_schema::chunk::{BatchBuilder, Curve};
+use poolscope_schema::chunk::BatchBuilder;
 use poolscope_schema::note::{Gap, Pool};
 use poolscope_schema::{
     Body, Event, Flags, Kind, Note, PoolId, Shape, Summary, Totals, TraceWriter,
@@ -183,7 +183,7 @@ fn write(events: &[Event], notes: &[Note], outlined: usize, chunk_events: usize)
             builder.skip_to(event.seq);
             builder.push(event);
         }
-        writer.outline(&Summary::of(builder.batch(), &mut Curve::default())).unwrap();
+        writer.outline(&Summary::of(builder.batch())).unwrap();
         builder.clear();
     }
     events[outlined..].iter().for_each(|event| writer.event(event).unwrap());

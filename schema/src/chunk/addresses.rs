@@ -1,15 +1,17 @@
 //! The address column. Allocators keep blocks of one size together, so each address is stored as
 //! its distance from the last address of the same size class.
 
+use std::hint::select_unpredictable;
+
 use super::{Batch, varint};
 use crate::Error;
 
 const CLASSES: usize = 128;
 
 fn classes(batch: &Batch) -> Vec<u8> {
-    let class = |block_bytes: u64| match block_bytes {
-        0..1024 => block_bytes / 16,
-        _ => 54 + u64::from(block_bytes.ilog2()),
+    let class = |block_bytes: u64| {
+        let large = 54 + u64::from((block_bytes | 1).ilog2());
+        select_unpredictable(block_bytes < 1024, block_bytes / 16, large)
     };
     batch.shapes.iter().map(|shape| class(shape.block_bytes) as u8).collect()
 }
@@ -27,14 +29,12 @@ pub(super) fn encode(batch: &Batch, out: &mut Vec<u8>) {
         let (class, units) = (usize::from(classes[usize::from(code)]) % CLASSES, address >> shift);
         varint::zigzag(units.wrapping_sub(std::mem::replace(&mut last[class], units)))
     });
-    varint::put_all(out, distances);
+    varint::put(out, distances);
 }
 
 pub(super) fn decode(mut bytes: &[u8], batch: &mut Batch) -> Result<(), Error> {
-    let shift = varint::take(&mut bytes)?;
-    if shift >= 64 {
-        return Err(Error::Malformed { what: "the address column" });
-    }
+    let shift = bytes.split_off_first().copied().filter(|&shift| shift < 64);
+    let shift = shift.ok_or(Error::Malformed { what: "the address column" })?;
     let classes = classes(batch);
     let mut last = [0u64; CLASSES];
     batch.addresses.resize(batch.codes.len(), 0);

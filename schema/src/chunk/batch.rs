@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::Runs;
-use crate::{Event, PoolId, Shape, StackId, Totals};
+use crate::{Event, Flags, Kind, PoolId, Shape, StackId, Totals};
 
 /// How an event's totals depart from those that follow from its shape. The differences wrap, and
 /// an unknown reserved total counts as `u64::MAX`.
@@ -26,6 +26,7 @@ impl Correction {
         }
     }
 
+    #[inline]
     fn apply(&self, totals: Totals) -> Totals {
         let reserved = totals.reserved_bytes.unwrap_or(u64::MAX).wrapping_add(self.reserved);
         Totals {
@@ -117,6 +118,7 @@ impl Batch {
         self.seq_after_skipping(index, self.skipped.get(index))
     }
 
+    #[inline]
     fn seq_after_skipping(&self, index: usize, skipped: Option<u64>) -> u64 {
         self.first_seq.saturating_add(index as u64).saturating_add(skipped.unwrap_or(0))
     }
@@ -131,98 +133,114 @@ impl Batch {
         low
     }
 
-    /// The stretches of consecutive ids, each with its first id.
-    pub fn seq_spans(&self) -> impl Iterator<Item = (Range<usize>, u64)> {
-        let spans = self.skipped.spans(0..self.len());
+    /// The stretches of consecutive ids that tile `indexes`, each with its first id.
+    pub fn seq_spans(&self, indexes: Range<usize>) -> impl Iterator<Item = (Range<usize>, u64)> {
+        let spans = self.skipped.spans(indexes);
         spans.map(|(span, skipped)| (span.clone(), self.seq_after_skipping(span.start, skipped)))
     }
 
-    pub fn events(&self) -> impl Iterator<Item = Event> {
-        let mut totals = vec![Totals::default(); PoolId::COUNT];
+    /// Each event's shape, and its pool's totals after it.
+    #[inline]
+    pub fn totals(&self) -> impl Iterator<Item = (&Shape, Totals)> {
+        let mut by_pool = [Totals::default(); PoolId::COUNT];
         for &(pool, opening) in &self.opening {
-            totals[pool.index()] = opening;
+            by_pool[pool.index()] = opening;
         }
-        let mut corrections = self.corrections.iter().peekable();
+        let mut corrections = &self.corrections[..];
+        self.codes.iter().enumerate().map(move |(index, &code)| {
+            let shape = &self.shapes[usize::from(code)];
+            let mut totals = by_pool[shape.pool.index()].after(shape);
+            if let [correction, later @ ..] = corrections
+                && correction.index as usize == index
+            {
+                (totals, corrections) = (correction.apply(totals), later);
+            }
+            by_pool[shape.pool.index()] = totals;
+            (shape, totals)
+        })
+    }
+
+    pub fn events(&self) -> impl Iterator<Item = Event> {
         let mut skipped = self.skipped.cursor();
         let (mut time, mut thread) = (self.time_us.cursor(), self.thread.cursor());
         let (mut stream, mut stack) = (self.stream.cursor(), self.stack.cursor());
         let (mut private_pool, mut source_id) =
             (self.private_pool.cursor(), self.source_id.cursor());
         let mut device_free = self.device_free_bytes.cursor();
-        (0..self.len()).map(move |index| {
-            let shape = *self.shape(index);
-            let totals = &mut totals[shape.pool.index()];
-            *totals = totals.after(&shape);
-            if let Some(correction) = corrections.next_if(|c| c.index as usize == index) {
-                *totals = correction.apply(*totals);
-            }
-            Event {
-                seq: self.seq_after_skipping(index, skipped.at(index)),
-                shape,
-                totals: *totals,
-                address: self.addresses.get(index).copied().filter(|&address| address != 0),
-                time_us: time.at(index),
-                thread: thread.at(index).map(|id| id as u32),
-                stream: stream.at(index),
-                stack: stack.at(index).map(|id| StackId(id as u32)),
-                private_pool: private_pool.at(index).map(|id| id as u32),
-                source_id: source_id.at(index),
-                device_free_bytes: device_free.at(index),
-            }
+        self.totals().enumerate().map(move |(index, (&shape, totals))| Event {
+            seq: self.seq_after_skipping(index, skipped.at(index)),
+            shape,
+            totals,
+            address: self.addresses.get(index).copied().filter(|&address| address != 0),
+            time_us: time.at(index),
+            thread: thread.at(index).map(|id| id as u32),
+            stream: stream.at(index),
+            stack: stack.at(index).map(|id| StackId(id as u32)),
+            private_pool: private_pool.at(index).map(|id| id as u32),
+            source_id: source_id.at(index),
+            device_free_bytes: device_free.at(index),
         })
     }
 
-    /// Fills `curve` with `pool`'s totals, at about a nanosecond an event. False, and `curve` is
-    /// untouched, if the pool has no events here.
+    /// Fills `curve` with `pool`'s totals. False, and `curve` is untouched, if the pool has no
+    /// events here.
     pub fn curve(&self, pool: PoolId, curve: &mut Curve) -> bool {
-        let Some(&(_, mut totals)) = self.opening.iter().find(|opening| opening.0 == pool) else {
-            return false;
-        };
-        let own = |shape: &Shape| shape.pool == pool;
-        let changes: Vec<u64> =
-            self.shapes.iter().map(|s| if own(s) { s.allocated_change() } else { 0 }).collect();
-
-        // Most events move the allocated total alone. The others are stops in the tight loop.
-        let unusual = |s: &Shape| own(s) && (s.pending_change() | s.reserved_change()) != 0;
-        let mut stops: Vec<usize> = self.corrections.iter().map(|c| c.index as usize).collect();
-        stops.retain(|&index| own(self.shape(index)));
-        if self.shapes.iter().any(unusual) {
-            stops.extend((0..self.len()).filter(|&index| unusual(self.shape(index))));
-            stops.sort_unstable();
-            stops.dedup();
-        }
-
+        let Some(opening) = self.opening_of(pool) else { return false };
+        let change = |shape: &Shape| if shape.pool == pool { shape.allocated_change() } else { 0 };
+        let changes: Vec<u64> = self.shapes.iter().map(change).collect();
         curve.allocated_bytes.resize(self.len(), 0);
         curve.pending_bytes.clear();
         curve.reserved_bytes.clear();
-        if stops.first() != Some(&0) {
-            curve.pending_bytes.set(0, Some(totals.pending_bytes));
-            curve.reserved_bytes.set(0, totals.reserved_bytes);
-        }
-        let mut corrections =
-            self.corrections.iter().filter(|c| own(self.shape(c.index as usize))).peekable();
-        let mut start = 0;
-        for stop in stops.into_iter().chain([self.len()]) {
-            let mut allocated = totals.allocated_bytes;
-            for (after, &code) in
-                curve.allocated_bytes[start..stop].iter_mut().zip(&self.codes[start..stop])
-            {
+        self.walk(pool, opening, |indexes, totals| {
+            curve.pending_bytes.set(indexes.start, Some(totals.pending_bytes));
+            curve.reserved_bytes.set(indexes.start, totals.reserved_bytes);
+            let (mut allocated, codes) = (totals.allocated_bytes, &self.codes[indexes.clone()]);
+            for (after, &code) in curve.allocated_bytes[indexes].iter_mut().zip(codes) {
                 allocated = allocated.wrapping_add(changes[usize::from(code)]);
                 *after = allocated;
             }
-            if stop == self.len() {
-                break;
+            allocated
+        });
+        true
+    }
+
+    pub(super) fn opening_of(&self, pool: PoolId) -> Option<Totals> {
+        self.opening.iter().find(|opening| opening.0 == pool).map(|opening| opening.1)
+    }
+
+    /// Cuts the batch into stretches through which only the allocated total of `pool` moves, and
+    /// only as the shapes say. `visit` gets each with the totals from which that holds, and returns
+    /// the allocated total after it.
+    pub(super) fn walk(
+        &self,
+        pool: PoolId,
+        mut totals: Totals,
+        mut visit: impl FnMut(Range<usize>, Totals) -> u64,
+    ) {
+        let is_own = |c: &&Correction| self.shape(c.index as usize).pool == pool;
+        let corrections = self.corrections.iter().filter(is_own);
+        let mut stops: Vec<usize> = corrections.clone().map(|c| c.index as usize).collect();
+        let is_stop = |shape: &Shape| {
+            (shape.pool == pool) & ((shape.kind > Kind::Failed) | shape.flags.has(Flags::PENDING))
+        };
+        if self.shapes.iter().any(is_stop) {
+            stops.extend((0..self.len()).filter(|&index| is_stop(self.shape(index))));
+            stops.sort_unstable();
+            stops.dedup();
+        }
+        let (mut corrections, mut start) = (corrections.peekable(), 0);
+        for stop in stops {
+            if start < stop {
+                totals.allocated_bytes = visit(start..stop, totals);
             }
-            totals = Totals { allocated_bytes: allocated, ..totals }.after(self.shape(stop));
+            let shape = self.shape(stop);
+            totals = Totals { allocated_bytes: totals.allocated_bytes, ..totals.after(shape) };
             if let Some(correction) = corrections.next_if(|c| c.index as usize == stop) {
                 totals = correction.apply(totals);
             }
-            curve.allocated_bytes[stop] = totals.allocated_bytes;
-            curve.pending_bytes.set(stop, Some(totals.pending_bytes));
-            curve.reserved_bytes.set(stop, totals.reserved_bytes);
-            start = stop + 1;
+            start = stop;
         }
-        true
+        visit(start..self.len(), totals);
     }
 
     pub(super) fn clear(&mut self, first_seq: u64) {

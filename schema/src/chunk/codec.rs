@@ -8,7 +8,7 @@ use zstd::zstd_safe::{self, CCtx, DCtx};
 
 use super::batch::Correction;
 use super::runs::Coding;
-use super::{Batch, Curve, MAX_EVENTS, Summary, addresses, varint};
+use super::{Batch, MAX_EVENTS, Summary, addresses, varint};
 use crate::record::{self, RecordKind};
 use crate::{Error, Flags, Kind, PoolId, Shape, wire};
 
@@ -24,7 +24,14 @@ const CODINGS: [Coding; 8] = {
 };
 /// No column needs more than a correction's four numbers for every event.
 const MAX_COLUMN_BYTES: usize = 40 * MAX_EVENTS;
-const ZSTD_LEVEL: i32 = 1;
+/// zstd's levels with and without entropy coding. On columns that are mostly noise that coding saves
+/// a tenth of the bytes, and doubles the time to write and to read them.
+const USUAL_LEVEL: i32 = 1;
+const NOISE_LEVEL: i32 = -1;
+/// With more shapes than this, a chunk's shapes and codes count as noise.
+const NOISE_SHAPES: usize = 4096;
+/// Addresses count as noise if they take more bytes than this for every two events.
+const NOISE_ADDRESS_BYTES: usize = 5;
 
 /// A set of optional columns. Sequence ids, shapes and totals are always decoded.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -74,7 +81,6 @@ pub struct ChunkEncoder {
     zstd: CCtx<'static>,
     column: Vec<u8>,
     packed: Vec<u8>,
-    curve: Curve,
 }
 
 impl ChunkEncoder {
@@ -84,14 +90,16 @@ impl ChunkEncoder {
             return Ok(());
         }
         record::append(out, RecordKind::CHUNK, |out| {
-            wire::append_framed(out, &Summary::of(batch, &mut self.curve));
-            self.column(SHAPES, out, |column| encode_shapes(&batch.shapes, column))?;
-            self.column(CODES, out, |column| encode_codes(batch, column))?;
-            self.column(CORRECTIONS, out, |column| encode_corrections(&batch.corrections, column))?;
-            self.column(ADDRESSES, out, |column| addresses::encode(batch, column))?;
+            wire::append_framed(out, &Summary::of(batch));
+            self.column(SHAPES, batch, out, |column| encode_shapes(&batch.shapes, column))?;
+            self.column(CODES, batch, out, |column| encode_codes(batch, column))?;
+            self.column(CORRECTIONS, batch, out, |column| {
+                encode_corrections(&batch.corrections, column)
+            })?;
+            self.column(ADDRESSES, batch, out, |column| addresses::encode(batch, column))?;
             for ((runs, coding), number) in batch.runs().into_iter().zip(CODINGS).zip(FIRST_RUNS..)
             {
-                self.column(number, out, |column| runs.encode(coding, column))?;
+                self.column(number, batch, out, |column| runs.encode(coding, column))?;
             }
             Ok(())
         })
@@ -100,6 +108,7 @@ impl ChunkEncoder {
     fn column(
         &mut self,
         number: u8,
+        batch: &Batch,
         out: &mut Vec<u8>,
         fill: impl FnOnce(&mut Vec<u8>),
     ) -> io::Result<()> {
@@ -108,9 +117,15 @@ impl ChunkEncoder {
         if self.column.is_empty() {
             return Ok(());
         }
+        let is_noise = match number {
+            SHAPES | CODES => batch.shapes.len() > NOISE_SHAPES,
+            ADDRESSES => 2 * self.column.len() > NOISE_ADDRESS_BYTES * batch.len(),
+            _ => false,
+        };
+        let level = if is_noise { NOISE_LEVEL } else { USUAL_LEVEL };
         self.packed.clear();
         self.packed.reserve(zstd_safe::compress_bound(self.column.len()));
-        let packed = self.zstd.compress(&mut self.packed, &self.column, ZSTD_LEVEL);
+        let packed = self.zstd.compress(&mut self.packed, &self.column, level);
         packed.map_err(|code| io::Error::other(zstd_safe::get_error_name(code)))?;
         out.push(number);
         out.extend((self.packed.len() as u32).to_le_bytes());
@@ -195,14 +210,13 @@ pub(crate) fn inflate(
 }
 
 fn encode_shapes(shapes: &[Shape], out: &mut Vec<u8>) {
-    varint::put(out, shapes.len() as u64);
+    varint::put(out, [shapes.len() as u64]);
     out.extend(shapes.iter().map(|shape| shape.pool.0));
     out.extend(shapes.iter().map(|shape| shape.kind as u8));
     out.extend(shapes.iter().map(|shape| shape.flags.0));
-    varint::put_all(out, shapes.iter().map(|shape| shape.block_bytes));
-    shapes
-        .iter()
-        .for_each(|s| varint::put(out, varint::zigzag(s.block_bytes.wrapping_sub(s.size_bytes))));
+    varint::put(out, shapes.iter().map(|shape| shape.block_bytes));
+    let rounding = |shape: &Shape| shape.block_bytes.wrapping_sub(shape.size_bytes);
+    varint::put(out, shapes.iter().map(rounding).map(varint::zigzag));
 }
 
 fn decode_shapes(mut bytes: &[u8], batch: &mut Batch) -> Result<(), Error> {
@@ -215,13 +229,15 @@ fn decode_shapes(mut bytes: &[u8], batch: &mut Batch) -> Result<(), Error> {
     let (fixed, mut bytes) = bytes.split_at_checked(3 * count).ok_or_else(malformed)?;
     let mut declared = [false; PoolId::COUNT];
     batch.opening.iter().for_each(|opening| declared[opening.0.index()] = true);
-    for index in 0..count {
-        let pool = Some(PoolId(fixed[index]))
-            .filter(|pool| declared[pool.index()])
-            .ok_or_else(malformed)?;
-        let kind = *Kind::ALL.get(usize::from(fixed[count + index])).ok_or_else(malformed)?;
-        let flags = Flags(fixed[2 * count + index]);
-        batch.shapes.push(Shape { flags, ..Shape::new(pool, kind, varint::take(&mut bytes)?) });
+    let (pools, kinds, flags) = (&fixed[..count], &fixed[count..2 * count], &fixed[2 * count..]);
+    batch.shapes.resize(count, Shape::default());
+    for (shape, ((&pool, &kind), &flags)) in
+        batch.shapes.iter_mut().zip(pools.iter().zip(kinds).zip(flags))
+    {
+        let kind = Kind::ALL.get(usize::from(kind)).filter(|_| declared[usize::from(pool)]);
+        (shape.pool, shape.kind, shape.flags) =
+            (PoolId(pool), *kind.ok_or_else(malformed)?, Flags(flags));
+        shape.block_bytes = varint::take(&mut bytes)?;
     }
     for shape in &mut batch.shapes {
         shape.size_bytes =
@@ -258,13 +274,12 @@ fn decode_codes(bytes: &[u8], events: usize, batch: &mut Batch) -> Result<(), Er
 
 fn encode_corrections(corrections: &[Correction], out: &mut Vec<u8>) {
     let mut next_index = 0;
-    for correction in corrections {
-        varint::put(out, u64::from(correction.index - next_index));
-        for difference in [correction.allocated, correction.pending, correction.reserved] {
-            varint::put(out, varint::zigzag(difference));
-        }
-        next_index = correction.index + 1;
-    }
+    let numbers = corrections.iter().flat_map(|correction| {
+        let Correction { index, allocated, pending, reserved } = *correction;
+        let uncorrected = u64::from(index - std::mem::replace(&mut next_index, index + 1));
+        [uncorrected].into_iter().chain([allocated, pending, reserved].map(varint::zigzag))
+    });
+    varint::put(out, numbers);
 }
 
 fn decode_corrections(mut bytes: &[u8], batch: &mut Batch) -> Result<(), Error> {

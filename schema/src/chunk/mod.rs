@@ -6,6 +6,7 @@ mod builder;
 mod codec;
 mod runs;
 mod summary;
+mod sweep;
 mod varint;
 
 pub use batch::{Batch, Curve};

@@ -21,6 +21,7 @@ pub(super) enum Coding {
     Difference,
 }
 
+#[inline]
 fn known(value: u64) -> Option<u64> {
     (value != UNKNOWN).then_some(value)
 }
@@ -70,17 +71,16 @@ impl Runs {
 
     pub(super) fn encode(&self, coding: Coding, out: &mut Vec<u8>) {
         let (mut next_index, mut last_value) = (0, UNKNOWN);
-        for &(index, value) in &self.changes {
-            varint::put(out, u64::from(index - next_index));
-            varint::put(
-                out,
-                match coding {
-                    Coding::Value => value.wrapping_add(1),
-                    Coding::Difference => varint::zigzag(value.wrapping_sub(last_value)),
-                },
-            );
+        let numbers = self.changes.iter().flat_map(move |&(index, value)| {
+            let stored = match coding {
+                Coding::Value => value.wrapping_add(1),
+                Coding::Difference => varint::zigzag(value.wrapping_sub(last_value)),
+            };
+            let unchanged = u64::from(index - next_index);
             (next_index, last_value) = (index + 1, value);
-        }
+            [unchanged, stored]
+        });
+        varint::put(out, numbers);
     }
 
     pub(super) fn decode(

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Batch, Columns, Curve};
+use super::{Batch, Columns};
 use crate::record::{self, RecordKind};
 use crate::{Error, Kind, PoolId, Totals, wire};
 
@@ -62,6 +62,7 @@ pub struct SizeBucket {
 }
 
 /// Sizes below 16 have a class each; above, each power of two is cut in eight.
+#[inline]
 pub fn size_class(size_bytes: u64) -> usize {
     let shift = (size_bytes | 8).ilog2() - 3;
     (shift * 8) as usize + (size_bytes >> shift) as usize
@@ -77,7 +78,8 @@ fn add_bucket(buckets: &mut Vec<SizeBucket>, bucket: SizeBucket) {
 }
 
 impl SizeBucket {
-    fn merge(&mut self, other: &SizeBucket) {
+    #[inline]
+    pub fn merge(&mut self, other: &SizeBucket) {
         self.smallest_bytes = self.smallest_bytes.min(other.smallest_bytes);
         self.largest_bytes = self.largest_bytes.max(other.largest_bytes);
         self.count = self.count.saturating_add(other.count);
@@ -85,7 +87,11 @@ impl SizeBucket {
     }
 }
 
-fn combine<T>(first: Option<T>, second: Option<T>, both: impl FnOnce(T, T) -> T) -> Option<T> {
+pub(super) fn combine<T>(
+    first: Option<T>,
+    second: Option<T>,
+    both: impl FnOnce(T, T) -> T,
+) -> Option<T> {
     match (first, second) {
         (Some(first), Some(second)) => Some(both(first, second)),
         (first, second) => first.or(second),
@@ -111,77 +117,15 @@ impl PoolSummary {
         self.peak_reserved = combine(self.peak_reserved, later.peak_reserved, Peak::higher);
         later.sizes.iter().for_each(|&bucket| add_bucket(&mut self.sizes, bucket));
     }
-
-    /// `uses` counts the events of each shape.
-    fn of(
-        batch: &Batch,
-        pool: PoolId,
-        opening: Totals,
-        uses: &[u32],
-        curve: &Curve,
-    ) -> PoolSummary {
-        let mut summary =
-            PoolSummary { pool, opening, closing: curve.at(batch.len() - 1), ..Default::default() };
-        let mut by_class = [None::<SizeBucket>; 496];
-        for (shape, &count) in
-            batch.shapes.iter().zip(uses).filter(|(s, uses)| s.pool == pool && **uses > 0)
-        {
-            let (size, count) = (shape.size_bytes, u64::from(count));
-            summary.counts[shape.kind as usize] += count;
-            if shape.kind == Kind::Allocate {
-                let total_bytes = size.saturating_mul(count);
-                let bucket =
-                    SizeBucket { smallest_bytes: size, largest_bytes: size, count, total_bytes };
-                match &mut by_class[size_class(size)] {
-                    Some(class) => class.merge(&bucket),
-                    empty => *empty = Some(bucket),
-                }
-            }
-        }
-        summary.sizes = by_class.into_iter().flatten().collect();
-
-        // Before the pool's first event the curve shows its opening totals, which are no event's.
-        let first = (0..batch.len()).find(|&index| batch.shape(index).pool == pool).unwrap_or(0);
-        let peak =
-            |bytes, index| Peak { bytes, seq: batch.seq(index), time_us: batch.time_us.get(index) };
-        let (mut allocated, mut active) = (None, None);
-        summary.least_allocated_bytes = u64::MAX;
-        for (span, pending) in curve.pending_bytes.spans(first..batch.len()) {
-            let values = &curve.allocated_bytes[span.clone()];
-            let (least, most) =
-                values.iter().fold((u64::MAX, 0), |(l, m), &v| (l.min(v), m.max(v)));
-            let reaching = |level: u64| {
-                span.start + values.iter().position(|&value| value >= level).unwrap_or(0)
-            };
-            let (index, pending) = (reaching(most), pending.unwrap_or(u64::MAX));
-            summary.least_allocated_bytes = summary.least_allocated_bytes.min(least);
-            allocated = combine(allocated, Some(peak(most, index)), Peak::higher);
-            let with_pending = most.saturating_add(pending);
-            let index =
-                if with_pending == u64::MAX { reaching(with_pending - pending) } else { index };
-            active = combine(active, Some(peak(with_pending, index)), Peak::higher);
-        }
-        (summary.peak_allocated, summary.peak_active) =
-            (allocated.unwrap_or_default(), active.unwrap_or_default());
-        for (span, reserved) in curve.reserved_bytes.spans(first..batch.len()) {
-            summary.least_reserved_bytes =
-                combine(summary.least_reserved_bytes, reserved, u64::min);
-            let here = reserved.map(|bytes| peak(bytes, span.start));
-            summary.peak_reserved = combine(summary.peak_reserved, here, Peak::higher);
-        }
-        summary
-    }
 }
 
 impl Summary {
-    /// Sums up a batch that holds at least one event. `curve` is working space.
-    pub fn of(batch: &Batch, curve: &mut Curve) -> Summary {
-        let mut uses = vec![0u32; batch.shapes.len()];
-        batch.codes.iter().for_each(|&code| uses[usize::from(code)] += 1);
-        let mut times = batch.time_us.spans(0..batch.len()).map(|(_, time)| time);
-        let summarize = |&(pool, opening): &(PoolId, Totals)| {
-            batch.curve(pool, curve);
-            PoolSummary::of(batch, pool, opening, &uses, curve)
+    /// Sums up a batch that holds at least one event.
+    pub fn of(batch: &Batch) -> Summary {
+        let (mut times, all) =
+            (batch.time_us.spans(0..batch.len()).map(|(_, time)| time), 0..batch.len());
+        let summarize = |&(pool, _): &(PoolId, Totals)| {
+            PoolSummary::of(batch, pool, std::slice::from_ref(&all), |_| true)
         };
         Summary {
             first_seq: batch.first_seq,
@@ -190,7 +134,7 @@ impl Summary {
             time_us: times
                 .try_fold((u64::MAX, 0), |(from, to), time| time.map(|t| (from.min(t), to.max(t)))),
             columns: Columns::present_in(batch),
-            pools: batch.opening.iter().map(summarize).collect(),
+            pools: batch.opening.iter().filter_map(summarize).collect(),
         }
     }
 

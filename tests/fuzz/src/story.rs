@@ -1,7 +1,7 @@
 //! Writes intact traces of made-up histories: mostly plausible, so that the analyses go deep, with
 //! frees of nothing, overlapping blocks and numbers at the edges of their range mixed in.
 
-use poolscope::schema::chunk::{BatchBuilder, Curve};
+use poolscope::schema::chunk::BatchBuilder;
 use poolscope::schema::note::*;
 use poolscope::schema::{Event, Flags, Kind, PoolId, Shape, StackId, Summary, Totals, TraceWriter};
 
@@ -60,7 +60,7 @@ pub fn trace(dice: &mut Dice) -> Vec<u8> {
             let mut builder = BatchBuilder::default();
             builder.skip_to(event.seq);
             builder.push(&event);
-            writer.outline(&Summary::of(builder.batch(), &mut Curve::default())).unwrap();
+            writer.outline(&Summary::of(builder.batch())).unwrap();
         } else {
             writer.event(&event).unwrap();
         }

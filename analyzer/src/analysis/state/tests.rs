@@ -49,7 +49,7 @@ fn trace(opening: Totals, events: &[Event], notes: &[Note], outlined: usize) -> 
     if outlined > 0 {
         let mut builder = BatchBuilder::default();
         events[..outlined].iter().for_each(|event| builder.push(event));
-        writer.outline(&Summary::of(builder.batch(), &mut Curve::default())).unwrap();
+        writer.outline(&Summary::of(builder.batch())).unwrap();
     }
     events[outlined..].iter().for_each(|event| writer.event(event).unwrap());
     notes.iter().for_each(|note| writer.note(note).unwrap());

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use poolscope_schema::chunk::{SizeBucket, size_class};
-use poolscope_schema::{Batch, Columns, Kind, PoolId, Summary};
+use poolscope_schema::chunk::{PoolSummary, SizeBucket, size_class};
+use poolscope_schema::{Columns, PoolId, Shape, Summary};
 
-use crate::scan::{Coverage, Filter, Progress, Scratch, Selection, Stats, fold_pieces};
+use crate::scan::{Coverage, Filter, Progress, Scratch, Stats, fold_pieces};
 use crate::trace::{Piece, Trace};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -77,57 +77,34 @@ impl Tally {
         let columns = filter.columns() | Columns::TIME;
         let Some(batch) = trace.batch(piece, columns, &mut scratch.decoder) else { return };
         let places = filter.places(batch);
-        for &(pool, _) in batch.opening() {
-            if let Some(selection) = Selection::new(batch, pool, filter, &mut scratch.curve) {
-                self.add_selection(batch, pool, &selection, &places);
-            }
+        let selected = |shape: &Shape| filter.matches_shape(shape);
+        let pools = batch.opening().iter().filter(|opening| filter.matches_pool(opening.0));
+        let found: Vec<_> = pools
+            .filter_map(|&(pool, _)| PoolSummary::of(batch, pool, &places, selected))
+            .collect();
+        found.iter().for_each(|own| self.add_pool(own));
+        if found.is_empty() {
+            return;
+        }
+        for (run, time_us) in places.into_iter().flat_map(|place| batch.time_us.spans(place)) {
+            let mut indexes = run.filter(|&index| selected(batch.shape(index)));
+            let Some(first) = indexes.next() else { continue };
+            let end_seq = batch.seq(indexes.next_back().unwrap_or(first)).saturating_add(1);
+            self.widen(Some(batch.seq(first)..end_seq), time_us.map(|time| (time, time)));
         }
     }
 
     fn add_summary(&mut self, summary: &Summary, filter: &Filter) {
         for own in summary.pools.iter().filter(|own| filter.matches_pool(own.pool)) {
-            let pool = self.pools.entry(own.pool).or_default();
-            pool.stats.merge(&own.into());
-            own.sizes.iter().for_each(|&bucket| pool.add_sizes(bucket));
+            self.add_pool(own);
             self.widen(Some(summary.first_seq..summary.end_seq), summary.time_us);
         }
     }
 
-    fn add_selection(
-        &mut self,
-        batch: &Batch,
-        pool: PoolId,
-        selection: &Selection,
-        places: &[Range<usize>],
-    ) {
-        let (mut stats, mut uses) = (Stats::default(), vec![0u32; batch.shapes().len()]);
-        for place in places {
-            stats.merge(&selection.stats(place.clone()));
-            batch.codes()[place.clone()].iter().for_each(|&code| uses[usize::from(code)] += 1);
-            for (run, time_us) in batch.time_us.spans(place.clone()) {
-                let mut indexes = selection.indexes(run);
-                let Some(first) = indexes.next() else { continue };
-                let end_seq = batch.seq(indexes.next_back().unwrap_or(first)).saturating_add(1);
-                self.widen(Some(batch.seq(first)..end_seq), time_us.map(|time| (time, time)));
-            }
-        }
-        if stats.events() == 0 {
-            return;
-        }
-        let mut classes = [None; SIZE_CLASSES];
-        for (code, (shape, &uses)) in batch.shapes().iter().zip(&uses).enumerate() {
-            if uses > 0 && shape.kind == Kind::Allocate && selection.takes_code(code as u16) {
-                let (size, count) = (shape.size_bytes, u64::from(uses));
-                let total_bytes = size.saturating_mul(count);
-                let bucket =
-                    SizeBucket { smallest_bytes: size, largest_bytes: size, count, total_bytes };
-                let class = &mut classes[size_class(size)];
-                *class = Some(class.map_or(bucket, |own| joined(own, bucket)));
-            }
-        }
-        let own = self.pools.entry(pool).or_default();
-        own.stats.merge(&stats);
-        classes.into_iter().flatten().for_each(|bucket| own.add_sizes(bucket));
+    fn add_pool(&mut self, summary: &PoolSummary) {
+        let pool = self.pools.entry(summary.pool).or_default();
+        pool.stats.merge(&summary.into());
+        summary.sizes.iter().for_each(|&bucket| pool.add_sizes(bucket));
     }
 
     fn widen(&mut self, seqs: Option<Range<u64>>, time_us: Option<(u64, u64)>) {
@@ -148,26 +125,17 @@ impl Tally {
     }
 }
 
-/// One more than the [`size_class`] of the largest size.
-const SIZE_CLASSES: usize = 496;
-
 impl PoolTally {
     fn add_sizes(&mut self, bucket: SizeBucket) {
         let class = self.sizes.entry(size_class(bucket.smallest_bytes));
-        class.and_modify(|own| *own = joined(*own, bucket)).or_insert(bucket);
+        class.and_modify(|own| own.merge(&bucket)).or_insert(bucket);
     }
 
     /// All requests as one bucket; `None` if there are none.
     pub fn requests(&self) -> Option<SizeBucket> {
-        self.sizes.values().copied().reduce(joined)
-    }
-}
-
-fn joined(a: SizeBucket, b: SizeBucket) -> SizeBucket {
-    SizeBucket {
-        smallest_bytes: a.smallest_bytes.min(b.smallest_bytes),
-        largest_bytes: a.largest_bytes.max(b.largest_bytes),
-        count: a.count.saturating_add(b.count),
-        total_bytes: a.total_bytes.saturating_add(b.total_bytes),
+        let mut buckets = self.sizes.values();
+        let mut all = *buckets.next()?;
+        buckets.for_each(|bucket| all.merge(bucket));
+        Some(all)
     }
 }

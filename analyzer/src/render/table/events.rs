@@ -7,6 +7,7 @@ use poolscope_schema::note::Basis;
 use poolscope_schema::{Columns, Event, Flags, PoolId};
 
 use super::Column;
+use super::usual::{self, Cell};
 use crate::analysis::phases::{self, SpanIndex};
 use crate::render::text;
 use crate::scan::{Coverage, Filter, Progress, Scratch, map_in_order};
@@ -37,6 +38,10 @@ pub enum Separator {
 }
 
 impl Separator {
+    fn byte(self) -> u8 {
+        if self == Separator::Tab { b'\t' } else { b',' }
+    }
+
     fn cell(self, name: &str) -> String {
         let name = text::shorten(name, MOST_NAME_CHARS);
         Cow::into_owned(if self == Separator::Tab { text::tsv(&name) } else { text::csv(&name) })
@@ -51,6 +56,8 @@ pub struct EventTable<'a> {
     /// By pool id: its name as a cell, and whether its rows keep their source's ids.
     pools: Vec<(String, bool)>,
     spans: SpanIndex,
+    /// How rows start, where [`usual`] can write them.
+    usual_starts: Option<Vec<[Cell; 6]>>,
 }
 
 #[derive(Default)]
@@ -79,7 +86,9 @@ impl<'a> EventTable<'a> {
         }
         let by_span = columns.contains(&Column::Phase) || columns.contains(&Column::Step);
         let spans = if by_span { SpanIndex::new(trace.meta()) } else { SpanIndex::default() };
-        EventTable { trace, filter, columns, separator, pools, spans }
+        let is_usual = columns == Column::DEFAULT && !pools.iter().any(|pool| pool.1);
+        let usual_starts = if is_usual { row_starts(trace, separator) } else { None };
+        EventTable { trace, filter, columns, separator, pools, spans, usual_starts }
     }
 
     /// Writes a header and the rows, and returns how many rows. Without rows it writes nothing.
@@ -126,6 +135,12 @@ impl<'a> EventTable<'a> {
         let needs = self.columns.iter().map(|column| column.needs());
         let columns: Columns = needs.fold(self.filter.columns(), |all, more| all | more);
         let Some(batch) = self.trace.batch(piece, columns, &mut scratch.decoder) else { return };
+        if let Some(starts) = &self.usual_starts {
+            let (places, separator) = (self.filter.places(batch), self.separator.byte());
+            let selected = |shape: &_| self.filter.matches_shape(shape);
+            rows.count = usual::append(batch, &places, selected, starts, separator, &mut rows.text);
+            return;
+        }
         let mut recent = Recent::default();
         for event in batch.events() {
             let selected = match coverage {
@@ -141,7 +156,7 @@ impl<'a> EventTable<'a> {
 
     #[inline]
     fn row(&self, event: &Event, recent: &mut Recent, out: &mut Vec<u8>) {
-        let separator = if self.separator == Separator::Tab { b'\t' } else { b',' };
+        let separator = self.separator.byte();
         let (meta, shape) = (self.trace.meta(), &event.shape);
         let (pool_name, keeps_ids) = &self.pools[shape.pool.index()];
         for column in self.columns {
@@ -199,6 +214,19 @@ impl<'a> EventTable<'a> {
     }
 }
 
+/// The first two cells of a row, by pool and kind. `None` if a pool's name is too long.
+fn row_starts(trace: &Trace, separator: Separator) -> Option<Vec<[Cell; 6]>> {
+    let (mut starts, between) =
+        (vec![[Cell::EMPTY; 6]; PoolId::COUNT], char::from(separator.byte()));
+    for pool in &trace.meta().pools {
+        let name = separator.cell(&pool.name);
+        for (start, kind) in starts[pool.id.index()].iter_mut().zip(KINDS) {
+            *start = Cell::new(&format!("{name}{between}{kind}{between}"))?;
+        }
+    }
+    Some(starts)
+}
+
 #[inline]
 fn number(out: &mut Vec<u8>, value: Option<u64>) {
     if let Some(value) = value {
@@ -220,23 +248,26 @@ mod tests {
 
     #[test]
     fn rows_are_the_selected_events_in_order() {
-        let columns = Column::list(&["+address".into(), "time".into()]).unwrap();
-        for_each_case(200, |case| {
+        let wide = Column::list(&["+address".into(), "time".into()]).unwrap();
+        for_each_case(400, |case| {
+            let columns = if case.random.one_in(2) { &wide } else { &Column::DEFAULT[..] };
+            let (separator, between) =
+                [(Separator::Tab, "\t"), (Separator::Comma, ",")][case.random.below(2) as usize];
             let cell = |value: Option<u64>| value.map_or(String::new(), |value| value.to_string());
             let plain = |event: &Event| {
-                format!(
-                    "{}\t{:?}\t{}\t{}\t{}\t{}\t{:#x}\t{}\n",
-                    ["heap", "gpu:0"][event.shape.pool.index()],
-                    event.shape.kind,
-                    event.seq,
-                    event.shape.size_bytes,
-                    event.totals.allocated_bytes,
+                let cells = [
+                    ["heap", "gpu:0"][event.shape.pool.index()].to_owned(),
+                    format!("{:?}", event.shape.kind),
+                    event.seq.to_string(),
+                    event.shape.size_bytes.to_string(),
+                    event.totals.allocated_bytes.to_string(),
                     cell(event.totals.reserved_bytes),
-                    event.address.unwrap(),
+                    format!("{:#x}", event.address.unwrap()),
                     cell(event.time_us),
-                )
+                ];
+                cells[..columns.len()].join(between) + "\n"
             };
-            let table = EventTable::new(&case.trace, &case.filter, &columns, Separator::Tab);
+            let table = EventTable::new(&case.trace, &case.filter, columns, separator);
             let (mut text, selected) = (Vec::new(), case.selected());
             let rows = table.write(&mut text, &Progress::default()).unwrap();
             let header = selected.first().map(|_| table.header());

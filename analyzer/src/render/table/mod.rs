@@ -3,6 +3,7 @@
 mod columns;
 mod events;
 mod samples;
+mod usual;
 
 pub use columns::Column;
 pub use events::{EventTable, Separator};

@@ -1,6 +1,8 @@
 //! Chunks give back what went in, and their fast paths agree with plain loops over the events.
 
-use poolscope_schema::chunk::{BatchBuilder, ChunkDecoder, ChunkEncoder, Curve, Peak, size_class};
+use poolscope_schema::chunk::{
+    BatchBuilder, ChunkDecoder, ChunkEncoder, Curve, MAX_EVENTS, Peak, PoolSummary, size_class,
+};
 use poolscope_schema::record::RECORD_HEADER_BYTES;
 use poolscope_schema::{Columns, Event, Flags, Kind, PoolId, Shape, StackId, Summary, Totals};
 use proptest::option;
@@ -93,6 +95,57 @@ fn peak_of(events: &[Event], value: impl Fn(&Totals) -> Option<u64>) -> Option<P
     })
 }
 
+fn check_summary(summary: &PoolSummary, own: &[Event]) {
+    assert_eq!(
+        summary.counts,
+        Kind::ALL.map(|kind| own.iter().filter(|event| event.shape.kind == kind).count() as u64)
+    );
+    assert_eq!(summary.closing, own[own.len() - 1].totals);
+    assert_eq!(Some(summary.peak_allocated), peak_of(own, |totals| Some(totals.allocated_bytes)));
+    assert_eq!(Some(summary.peak_active), peak_of(own, |totals| Some(totals.active_bytes())));
+    assert_eq!(summary.peak_reserved, peak_of(own, |totals| totals.reserved_bytes));
+    assert_eq!(
+        Some(summary.least_allocated_bytes),
+        own.iter().map(|event| event.totals.allocated_bytes).min()
+    );
+    assert_eq!(
+        summary.least_reserved_bytes,
+        own.iter().filter_map(|event| event.totals.reserved_bytes).min()
+    );
+
+    let mut sizes: Vec<u64> = own
+        .iter()
+        .filter(|event| event.shape.kind == Kind::Allocate)
+        .map(|event| event.shape.size_bytes)
+        .collect();
+    sizes.sort_unstable();
+    let classes = sizes
+        .chunk_by(|a, b| size_class(*a) == size_class(*b))
+        .map(|class| (class[0], class[class.len() - 1], class.len() as u64));
+    assert!(classes.eq(summary.sizes.iter().map(|bucket| (
+        bucket.smallest_bytes,
+        bucket.largest_bytes,
+        bucket.count
+    ))));
+}
+
+/// Long enough for the columns that count as noise, and for stretches without a correction.
+#[test]
+fn a_full_chunk_of_noise_comes_back_as_it_went_in() {
+    let mut totals = Totals { allocated_bytes: 1 << 40, ..Totals::default() };
+    let event = |seq: u64| {
+        let noise = (seq * seq).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 24;
+        let shape = Shape::new(PoolId(0), Kind::ALL[(noise >> 20) as usize % 2], noise % 9000);
+        totals = totals.after(&shape);
+        Event { seq, shape, totals, address: Some(noise | 1), ..Event::default() }
+    };
+    let events: Vec<Event> = (0..MAX_EVENTS as u64).map(event).collect();
+    let payload = encode(&events, MAX_EVENTS).remove(0);
+    let mut decoder = ChunkDecoder::default();
+    assert!(decoder.decode(&payload, Columns::ALL).unwrap().events().eq(events.iter().copied()));
+    check_summary(&Summary::decode(&payload).unwrap().pools[0], &events);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 128, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
@@ -119,18 +172,24 @@ proptest! {
         prop_assert_eq!((whole.events, whole.first_seq, whole.end_seq), (events.len() as u64, events[0].seq, events[events.len() - 1].seq + 1));
         for summary in &whole.pools {
             let own: Vec<Event> = events.iter().filter(|event| event.shape.pool == summary.pool).copied().collect();
-            prop_assert_eq!(summary.counts, Kind::ALL.map(|kind| own.iter().filter(|event| event.shape.kind == kind).count() as u64));
-            prop_assert_eq!(summary.closing, own[own.len() - 1].totals);
-            prop_assert_eq!(Some(summary.peak_allocated), peak_of(&own, |totals| Some(totals.allocated_bytes)));
-            prop_assert_eq!(Some(summary.peak_active), peak_of(&own, |totals| Some(totals.active_bytes())));
-            prop_assert_eq!(summary.peak_reserved, peak_of(&own, |totals| totals.reserved_bytes));
-            prop_assert_eq!(Some(summary.least_allocated_bytes), own.iter().map(|event| event.totals.allocated_bytes).min());
-            prop_assert_eq!(summary.least_reserved_bytes, own.iter().filter_map(|event| event.totals.reserved_bytes).min());
+            check_summary(summary, &own);
+        }
+    }
 
-            let mut sizes: Vec<u64> = own.iter().filter(|event| event.shape.kind == Kind::Allocate).map(|event| event.shape.size_bytes).collect();
-            sizes.sort_unstable();
-            let classes = sizes.chunk_by(|a, b| size_class(*a) == size_class(*b)).map(|class| (class[0], class[class.len() - 1], class.len() as u64));
-            prop_assert!(classes.eq(summary.sizes.iter().map(|bucket| (bucket.smallest_bytes, bucket.largest_bytes, bucket.count))));
+    #[test]
+    fn a_selection_sums_up_as_its_events_do(events in events(), cuts in prop::collection::vec(0..400usize, 0..8), least_bytes in number()) {
+        let mut cuts: Vec<usize> = cuts.iter().map(|cut| cut * events.len() / 399).collect();
+        cuts.sort_unstable();
+        let places: Vec<_> = cuts.chunks_exact(2).map(|ends| ends[0]..ends[1]).collect();
+        let mut decoder = ChunkDecoder::default();
+        let batch = decoder.decode(&encode(&events, events.len())[0], Columns::ALL).unwrap();
+        for &(pool, opening) in batch.opening() {
+            let is_selected = |shape: &Shape| shape.size_bytes >= least_bytes;
+            let inside = places.iter().flat_map(|place| &events[place.clone()]);
+            let own: Vec<Event> = inside.filter(|event| event.shape.pool == pool && is_selected(&event.shape)).copied().collect();
+            let summary = PoolSummary::of(batch, pool, &places, is_selected);
+            prop_assert_eq!(summary.as_ref().map(|summary| summary.opening), own.first().map(|_| opening));
+            summary.inspect(|summary| check_summary(summary, &own));
         }
     }
 

@@ -27,7 +27,7 @@ pub(super) fn encode(batch: &Batch, out: &mut Vec<u8>) {
     let mut last = [0u64; CLASSES];
     let distances = batch.codes.iter().zip(&batch.addresses).map(|(&code, &address)| {
         let (class, units) = (usize::from(classes[usize::from(code)]) % CLASSES, address >> shift);
-        varint::zigzag(units.wrapping_sub(std::mem::replace(&mut last[class], units)))
+        [varint::zigzag(units.wrapping_sub(std::mem::replace(&mut last[class], units)))]
     });
     varint::put(out, distances);
 }

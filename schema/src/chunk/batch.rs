@@ -78,6 +78,12 @@ impl Curve {
     }
 }
 
+/// False if an event of this shape surely leaves the pending and reserved totals as they were.
+#[inline]
+fn moves_more_than_allocated(shape: &Shape) -> bool {
+    (shape.kind > Kind::Failed) | shape.flags.has(Flags::PENDING)
+}
+
 impl Batch {
     pub fn len(&self) -> usize {
         self.codes.len()
@@ -146,17 +152,24 @@ impl Batch {
         for &(pool, opening) in &self.opening {
             by_pool[pool.index()] = opening;
         }
+        let step = |shape: &Shape| (shape.allocated_change(), moves_more_than_allocated(shape));
+        let steps: Vec<(u64, bool)> = self.shapes.iter().map(step).collect();
         let mut corrections = &self.corrections[..];
         self.codes.iter().enumerate().map(move |(index, &code)| {
             let shape = &self.shapes[usize::from(code)];
-            let mut totals = by_pool[shape.pool.index()].after(shape);
+            let totals = &mut by_pool[shape.pool.index()];
+            match steps[usize::from(code)] {
+                (change, false) => {
+                    totals.allocated_bytes = totals.allocated_bytes.wrapping_add(change)
+                }
+                _ => *totals = totals.after(shape),
+            }
             if let [correction, later @ ..] = corrections
                 && correction.index as usize == index
             {
-                (totals, corrections) = (correction.apply(totals), later);
+                (*totals, corrections) = (correction.apply(*totals), later);
             }
-            by_pool[shape.pool.index()] = totals;
-            (shape, totals)
+            (shape, *totals)
         })
     }
 
@@ -195,6 +208,7 @@ impl Batch {
             curve.pending_bytes.set(indexes.start, Some(totals.pending_bytes));
             curve.reserved_bytes.set(indexes.start, totals.reserved_bytes);
             let (mut allocated, codes) = (totals.allocated_bytes, &self.codes[indexes.clone()]);
+            let changes = changes.as_slice();
             for (after, &code) in curve.allocated_bytes[indexes].iter_mut().zip(codes) {
                 allocated = allocated.wrapping_add(changes[usize::from(code)]);
                 *after = allocated;
@@ -220,9 +234,7 @@ impl Batch {
         let is_own = |c: &&Correction| self.shape(c.index as usize).pool == pool;
         let corrections = self.corrections.iter().filter(is_own);
         let mut stops: Vec<usize> = corrections.clone().map(|c| c.index as usize).collect();
-        let is_stop = |shape: &Shape| {
-            (shape.pool == pool) & ((shape.kind > Kind::Failed) | shape.flags.has(Flags::PENDING))
-        };
+        let is_stop = |shape: &Shape| (shape.pool == pool) & moves_more_than_allocated(shape);
         if self.shapes.iter().any(is_stop) {
             stops.extend((0..self.len()).filter(|&index| is_stop(self.shape(index))));
             stops.sort_unstable();

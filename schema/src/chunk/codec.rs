@@ -210,13 +210,13 @@ pub(crate) fn inflate(
 }
 
 fn encode_shapes(shapes: &[Shape], out: &mut Vec<u8>) {
-    varint::put(out, [shapes.len() as u64]);
+    varint::put(out, [[shapes.len() as u64]]);
     out.extend(shapes.iter().map(|shape| shape.pool.0));
     out.extend(shapes.iter().map(|shape| shape.kind as u8));
     out.extend(shapes.iter().map(|shape| shape.flags.0));
-    varint::put(out, shapes.iter().map(|shape| shape.block_bytes));
+    varint::put(out, shapes.iter().map(|shape| [shape.block_bytes]));
     let rounding = |shape: &Shape| shape.block_bytes.wrapping_sub(shape.size_bytes);
-    varint::put(out, shapes.iter().map(rounding).map(varint::zigzag));
+    varint::put(out, shapes.iter().map(|shape| [varint::zigzag(rounding(shape))]));
 }
 
 fn decode_shapes(mut bytes: &[u8], batch: &mut Batch) -> Result<(), Error> {
@@ -274,10 +274,10 @@ fn decode_codes(bytes: &[u8], events: usize, batch: &mut Batch) -> Result<(), Er
 
 fn encode_corrections(corrections: &[Correction], out: &mut Vec<u8>) {
     let mut next_index = 0;
-    let numbers = corrections.iter().flat_map(|correction| {
+    let numbers = corrections.iter().map(|correction| {
         let Correction { index, allocated, pending, reserved } = *correction;
         let uncorrected = u64::from(index - std::mem::replace(&mut next_index, index + 1));
-        [uncorrected].into_iter().chain([allocated, pending, reserved].map(varint::zigzag))
+        [uncorrected, varint::zigzag(allocated), varint::zigzag(pending), varint::zigzag(reserved)]
     });
     varint::put(out, numbers);
 }

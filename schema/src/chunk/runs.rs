@@ -71,7 +71,7 @@ impl Runs {
 
     pub(super) fn encode(&self, coding: Coding, out: &mut Vec<u8>) {
         let (mut next_index, mut last_value) = (0, UNKNOWN);
-        let numbers = self.changes.iter().flat_map(move |&(index, value)| {
+        let numbers = self.changes.iter().map(move |&(index, value)| {
             let stored = match coding {
                 Coding::Value => value.wrapping_add(1),
                 Coding::Difference => varint::zigzag(value.wrapping_sub(last_value)),

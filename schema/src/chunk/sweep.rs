@@ -39,6 +39,7 @@ struct Summit {
 struct Sweep<'a> {
     batch: &'a Batch,
     entries: Vec<Entry>,
+    selects_all: bool,
     least_allocated_bytes: u64,
     least_reserved_bytes: Option<u64>,
     /// Allocated, active and reserved.
@@ -61,17 +62,19 @@ impl PoolSummary {
             mask: -i32::from((shape.pool == pool) & selected(shape)),
             uses: 0,
         };
+        let entries: Vec<Entry> = batch.shapes.iter().map(entry).collect();
+        if entries.iter().all(|entry| entry.mask == 0) {
+            return None;
+        }
         let mut sweep = Sweep {
             batch,
-            entries: batch.shapes.iter().map(entry).collect(),
+            selects_all: entries.iter().all(|entry| entry.mask != 0),
+            entries,
             least_allocated_bytes: u64::MAX,
             least_reserved_bytes: None,
             summits: [None, None, None],
             last: None,
         };
-        if sweep.entries.iter().all(|entry| entry.mask == 0) {
-            return None;
-        }
         batch.walk(pool, opening, |Range { mut start, end }, mut totals| {
             while start < end
                 && let Some(place) = places.first()
@@ -104,12 +107,21 @@ impl Sweep<'_> {
     fn add(&mut self, indexes: Range<usize>, before: Totals) -> u64 {
         let (mut allocated, mut least, mut most) = (before.allocated_bytes, u64::MAX, 0);
         let entries = &mut self.entries[..];
-        for &code in &self.batch.codes[indexes.clone()] {
+        let mut step = |&code: &u16| {
             let entry = &mut entries[usize::from(code)];
-            let mask = i64::from(entry.mask) as u64;
             entry.uses += 1;
             allocated = allocated.wrapping_add(entry.allocated_change);
-            (least, most) = (least.min(allocated | !mask), most.max(allocated & mask));
+            (allocated, i64::from(entry.mask) as u64)
+        };
+        let codes = self.batch.codes[indexes.clone()].iter();
+        if self.selects_all {
+            for (bytes, _) in codes.map(&mut step) {
+                (least, most) = (least.min(bytes), most.max(bytes));
+            }
+        } else {
+            for (bytes, mask) in codes.map(&mut step) {
+                (least, most) = (least.min(bytes | !mask), most.max(bytes & mask));
+            }
         }
         if least > most {
             return allocated;

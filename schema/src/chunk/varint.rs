@@ -11,35 +11,53 @@ use crate::Error;
 const MAX_BYTES: usize = 9;
 const STAGED_BYTES: usize = 1024;
 
-/// By the place of a value's highest bit, how many bytes it takes.
-const LENGTHS: [u8; 64] = {
-    let (mut lengths, mut bit) = ([MAX_BYTES as u8; 64], 0);
-    while bit < 56 {
-        lengths[bit] = bit as u8 / 7 + 1;
-        bit += 1;
+/// By the number of a value's bits, how many bytes it takes after its first.
+const MORE_BYTES: [u8; 64] = {
+    let (mut more, mut bits) = ([0; 64], 1);
+    while bits < 64 {
+        more[bits] = (bits as u8 - 1) / 7;
+        bits += 1;
     }
-    lengths
+    more
 };
 
-/// Appends the values. They are staged in an array, where a whole word can be stored for each.
-#[inline]
-pub fn put(out: &mut Vec<u8>, values: impl IntoIterator<Item = u64>) {
-    let mut staged = [0; STAGED_BYTES + MAX_BYTES];
-    let end = values.into_iter().fold(0, |mut end, value| {
-        if end > STAGED_BYTES {
-            out.extend(&staged[..std::mem::take(&mut end)]);
+/// Appends groups of values. They are staged in an array, where a whole word can be stored for each.
+#[inline(always)]
+pub fn put<const N: usize>(out: &mut Vec<u8>, groups: impl IntoIterator<Item = [u64; N]>) {
+    let (mut staged, mut end) = ([0; STAGED_BYTES + 8], 0);
+    for group in groups {
+        for value in group {
+            if end > STAGED_BYTES || value >= 1 << 56 {
+                put_slowly(out, &staged[..std::mem::take(&mut end)], value);
+                continue;
+            }
+            let (word, length) = to_word(value);
+            staged[end..end + 8].copy_from_slice(&word.to_le_bytes());
+            end += length;
         }
-        let room = &mut staged[end..end + MAX_BYTES];
-        let length = usize::from(LENGTHS[(value | 1).ilog2() as usize]);
-        if length < MAX_BYTES {
-            room[..8].copy_from_slice(&((value << 1 | 1) << (length - 1)).to_le_bytes());
-        } else {
-            room[0] = 0;
-            room[1..].copy_from_slice(&value.to_le_bytes());
-        }
-        end + length
-    });
+    }
     out.extend(&staged[..end]);
+}
+
+/// Appends `staged` and then `value`.
+#[cold]
+fn put_slowly(out: &mut Vec<u8>, staged: &[u8], value: u64) {
+    out.extend(staged);
+    if value < 1 << 56 {
+        let (word, length) = to_word(value);
+        out.extend(&word.to_le_bytes()[..length]);
+    } else {
+        out.push(0);
+        out.extend(value.to_le_bytes());
+    }
+}
+
+/// The bytes of a value below 2^56, and how many they are.
+#[inline(always)]
+fn to_word(value: u64) -> (u64, usize) {
+    let marked = value << 1 | 1;
+    let more = MORE_BYTES[marked.ilog2() as usize];
+    (marked << more, usize::from(more) + 1)
 }
 
 #[inline(always)]
@@ -93,10 +111,10 @@ mod tests {
 
     #[test]
     fn numbers_of_every_length_have_their_specified_bytes() {
-        let around = |bit| [1u64 << bit, (1 << bit) - 1, 0x9e37_79b9_7f4a_7c15 >> bit];
-        let values: Vec<u64> = (0..64).flat_map(around).cycle().take(2000).collect();
+        let around = |bit: u32| [1 << bit, (1u64 << bit) - 1, 0x9e37_79b9_7f4a_7c15u64 >> bit];
+        let values: Vec<u64> = (0..64).flat_map(around).cycle().take(2003).collect();
         let mut column = Vec::new();
-        put(&mut column, values.iter().copied());
+        put(&mut column, values.iter().map(|&value| [value]));
         assert_eq!(column, values.iter().copied().flat_map(plain).collect::<Vec<_>>());
         let mut rest = &column[..];
         for value in values {

@@ -262,13 +262,14 @@ impl Replayer {
                 _ => points.push((start, bytes)),
             }
         };
-        let mut curves =
-            Curves { first_seq: self.seqs.start, end_seq: self.seqs.end, ..Default::default() };
+        let mut curves = Curves {
+            first_seq: self.seqs.start,
+            end_seq: self.seqs.end,
+            first_failure_seq: self.limits.failures.first().map(|failure| failure.event.seq),
+            ..Default::default()
+        };
         trace.for_each_event(self.seqs.clone(), Columns::NONE, |event| {
             if event.shape.pool == pool.id {
-                if event.shape.kind == poolscope_schema::Kind::Failed {
-                    curves.first_failure_seq.get_or_insert(event.seq);
-                }
                 add(&mut curves.allocated, event.seq, event.totals.allocated_bytes);
                 if let Some(bytes) = event.totals.reserved_bytes {
                     add(&mut curves.reserved, event.seq, bytes);

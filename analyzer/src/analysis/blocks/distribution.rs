@@ -25,7 +25,7 @@ pub struct SizeRange {
 }
 
 /// At most eleven powers of two that cut these sizes into ranges of equal ratio.
-pub fn size_edges(sizes: impl Iterator<Item = u64>) -> Vec<u64> {
+fn size_edges(sizes: impl Iterator<Item = u64>) -> Vec<u64> {
     let powers = sizes.map(|bytes| bytes.max(1).ilog2());
     let (least, most) = powers.fold((u32::MAX, 0), |(l, m), power| (l.min(power), m.max(power)));
     let step = most.saturating_sub(least).div_ceil(EDGES as u32).max(1);

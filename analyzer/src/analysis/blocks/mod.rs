@@ -10,7 +10,7 @@ use poolscope_schema::{Columns, Event, Flags, Kind};
 use serde::Serialize;
 
 pub use device::Physical;
-pub use distribution::{SizeRange, size_edges};
+pub use distribution::SizeRange;
 pub use map::{Bar, Map, Section};
 pub use parts::{Part, PartName};
 

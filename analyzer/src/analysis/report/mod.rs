@@ -27,7 +27,7 @@ use super::outcome::Status;
 use super::summary::{self, TraceSummary};
 use super::trend::{self, By, Series, Trend};
 use super::why::{self, Why};
-use crate::replay::{Comparison, Question};
+use crate::replay::{Comparison, Question, recorded_settings};
 use crate::scan::{Filter, Progress};
 use crate::trace::Trace;
 use owners::Owners;
@@ -136,9 +136,10 @@ impl View {
         self.zoom = Zoom::of_whole(trace, pool, &centers, &owners, detail);
 
         let events = trace.whole().map_or(0, |whole| whole.end_seq - whole.first_seq);
-        if pool.allocator.starts_with("pytorch-caching") && events > MOST_REPLAYED_EVENTS {
+        let can_replay = recorded_settings(trace, pool).is_ok();
+        if can_replay && events > MOST_REPLAYED_EVENTS {
             self.omissions.push("For other allocator settings, run `poolscope replay`.".into());
-        } else if pool.allocator.starts_with("pytorch-caching") && events > 0 {
+        } else if can_replay && events > 0 {
             let quick = events > MOST_SEARCHED_EVENTS || detail != Detail::FULL;
             let question = Question { quick, ..Question::default() };
             self.replay = Comparison::of(trace, pool, &question, &Progress::default()).ok();

@@ -1,7 +1,7 @@
 //! Call sites: who asked for memory.
 //!
 //! [`Weights`] sums blocks by stack, [`Stacks`] turns stack ids into source frames, and
-//! [`Sites`] joins the two, grouping stacks by the user's own line.
+//! [`Group`] joins the two, grouping stacks by the user's own line.
 
 mod debug_files;
 mod demangle;
@@ -24,8 +24,6 @@ use rank::{Rank, rank};
 pub use stacks::Stacks;
 pub use symbols::{Embedding, embed_symbols};
 pub use weights::{Weight, Weights};
-
-use crate::trace::Trace;
 
 /// Which stacks make up one site.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -118,29 +116,6 @@ impl Group {
             stacks: stacks.count_distinct(&self.members),
             frames: stacks.frames(self.leader).cloned().collect(),
             truncated: stacks.is_truncated(self.leader),
-        }
-    }
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Serialize)]
-pub struct Sites {
-    /// Largest first.
-    pub sites: Vec<Site>,
-    /// Stacks were sampled, so the figures are unbiased estimates.
-    pub estimated: bool,
-    /// Why some frames have no names.
-    pub remarks: Vec<String>,
-}
-
-impl Sites {
-    /// The `limit` largest sites.
-    pub fn of(trace: &Trace, weights: &Weights, grouping: Grouping, limit: usize) -> Sites {
-        let stacks = Stacks::resolve(trace, weights.stack_ids());
-        let groups = Group::all(&stacks, weights, grouping);
-        Sites {
-            sites: groups.iter().take(limit).map(|group| group.site(&stacks)).collect(),
-            estimated: weights.is_estimated(),
-            remarks: stacks.remarks().to_vec(),
         }
     }
 }

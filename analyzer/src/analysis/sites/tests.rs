@@ -6,6 +6,7 @@ use poolscope_schema::note::{self, Block, FrameRef, Module, Stack, StackMode};
 use poolscope_schema::{Body, Note, TraceWriter};
 
 use super::*;
+use crate::trace::Trace;
 
 /// Stacks written as `function|file|module` frames, innermost first. Frames with a module are
 /// native ones, named by embedded symbols.
@@ -122,7 +123,10 @@ fn stacks_through_one_line_make_one_site() {
     for (stack, block_bytes) in [(Some(0), 30), (Some(1), 40), (Some(2), 50), (None, 5)] {
         weights.add_block(&Block { stack: stack.map(StackId), block_bytes, ..Default::default() });
     }
-    let sites = |grouping| Sites::of(&trace, &weights, grouping, 9).sites;
+    let stacks = Stacks::all(&trace);
+    let sites = |grouping| -> Vec<Site> {
+        Group::all(&stacks, &weights, grouping).iter().map(|group| group.site(&stacks)).collect()
+    };
     let by_line = sites(Grouping::OwnLine);
     let found: Vec<_> = by_line.iter().map(|s| (s.name.as_str(), s.bytes, s.stacks)).collect();
     assert_eq!(found, [("grow (a.py:7)", 70, 2), ("other (a.py:7)", 50, 1), ("(no stack)", 5, 0)]);

@@ -4,13 +4,10 @@
 //! blocks (the Horvitz-Thompson estimator), and blocks without one count for nothing.
 
 use std::cmp::Reverse;
-use std::ops::Range;
 
 use foldhash::HashMap;
-use poolscope_schema::chunk::ChunkDecoder;
 use poolscope_schema::note::{Block, SiteTotal, StackMode};
-use poolscope_schema::{Columns, Kind, PoolId, StackId};
-use rayon::prelude::*;
+use poolscope_schema::{PoolId, StackId};
 
 use crate::analysis::state::PoolState;
 use crate::trace::Trace;
@@ -105,37 +102,6 @@ impl Weights {
         state.allocated().for_each(|block| weights.add_block(block));
         state.site_totals.iter().for_each(|total| weights.add_total(total));
         weights
-    }
-
-    /// Every allocation with an id in `seqs`, freed or not. Those in outlines are left out.
-    pub fn allocations(trace: &Trace, pool: PoolId, seqs: Range<u64>) -> Weights {
-        let empty = || Weights::new(trace, pool);
-        let pieces = trace.pieces().par_iter();
-        pieces
-            .filter(|piece| piece.seqs.start < seqs.end && seqs.start < piece.seqs.end)
-            .map_init(ChunkDecoder::default, |decoder, piece| {
-                let mut weights = empty();
-                let Some(batch) = trace.batch(piece, Columns::STACK, decoder) else {
-                    return weights;
-                };
-                let indexes = batch.index_of(seqs.start)..batch.index_of(seqs.end);
-                for (span, stack) in batch.stack.spans(indexes) {
-                    let stack = stack.map(|id| StackId(id as u32));
-                    for shape in span.map(|index| batch.shape(index)) {
-                        if shape.pool == pool && shape.kind == Kind::Allocate {
-                            weights.add(
-                                stack,
-                                Weight::of_request(shape.size_bytes, shape.block_bytes),
-                            );
-                        }
-                    }
-                }
-                weights
-            })
-            .reduce(empty, |mut all, more| {
-                all.merge(&more);
-                all
-            })
     }
 
     pub fn add_block(&mut self, block: &Block) {

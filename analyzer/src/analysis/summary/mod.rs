@@ -19,7 +19,7 @@ use poolscope_schema::Kind;
 use poolscope_schema::note::{Basis, Point, Pool};
 pub use runs::{Outlier, Runs, stand_apart};
 use serde::Serialize;
-pub use spans::{PhaseReport, SpanStats, phase_reports, span_stats};
+pub use spans::{PhaseReport, SpanStats, phase_reports};
 pub use system::{DeviceReport, SystemReport, UnexplainedRss};
 pub use tally::{PoolTally, Tally};
 

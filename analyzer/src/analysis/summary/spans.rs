@@ -97,10 +97,6 @@ pub fn phase_reports(
 }
 
 /// For each of the trace's spans, what `pool` did in it.
-pub fn span_stats(trace: &Trace, pool: PoolId) -> Vec<SpanStats> {
-    filtered_span_stats(trace, pool, &Filter::default(), &Progress::default())
-}
-
 pub(super) fn filtered_span_stats(
     trace: &Trace,
     pool: PoolId,

@@ -95,6 +95,9 @@ fn a_budget_keeps_totals_exact_and_owns_up_to_the_rest() {
         let (found, selected) = (tally(&budgeted, &case.filter), case.selected().len() as u64);
         assert!((found.events()..=found.events() + found.undecided_events).contains(&selected));
 
+        let span_stats = |trace, pool| {
+            spans::filtered_span_stats(trace, pool, &Filter::default(), &Progress::default())
+        };
         let truths = span_stats(&case.trace, POOLS[0]);
         for (found, truth) in span_stats(&budgeted, POOLS[0]).into_iter().zip(truths) {
             assert!(found.incomplete || found == truth, "{found:?} {truth:?}");

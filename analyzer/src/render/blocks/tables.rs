@@ -146,7 +146,7 @@ fn range_name(range: &SizeRange) -> String {
 }
 
 fn pins(pins: &[Pinned]) -> Table {
-    let mut table = Table::new([">Idle", ">Pinned by", ">Blocks", "Largest at", "Allocated by"]);
+    let mut table = Table::new([">Idle", ">Pinned by", ">Blocks", "Largest at", "Call site"]);
     for pin in pins {
         table.row([
             size(pin.idle_bytes),
@@ -183,7 +183,8 @@ pub fn list(report: &Blocks, rows: &[Row], format: Format) -> String {
         ["address", "size_bytes", "state", "requested_bytes", "segment_address", "segment_bytes",
          "part", "seq", "site"]
     } else {
-        ["Address", ">Size", "State", ">Requested", "Segment", ">of size", "Part", ">Event", "Site"]
+        ["Address", ">Size", "State", ">Requested", "Segment", ">of size", "Part", ">Event",
+         "Call site"]
     });
     let show = if exact { |number: u64| number.to_string() } else { size };
     let hex = |address: u64| format!("{address:#x}");

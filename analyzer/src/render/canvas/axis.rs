@@ -103,10 +103,6 @@ impl Axis {
         if share.is_nan() { 0.0 } else { share.clamp(0.0, 1.0) }
     }
 
-    pub fn contains(&self, value: f64) -> bool {
-        (self.from..=self.to).contains(&value)
-    }
-
     fn ticked(mut self, step: f64, label: impl Fn(f64) -> String) -> Axis {
         let first = (self.from.max(0.0) / step).ceil();
         let values = (0..2 * TICKS as u32).map(|index| (first + f64::from(index)) * step);

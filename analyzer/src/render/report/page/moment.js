@@ -126,7 +126,7 @@ function blockTables(blocks) {
     ].join("; ");
   const pins = table("pins", "Live blocks that pin idle memory", blocks.pins ?? [], [
     { name: "Idle", kind: "bytes", value: (pin) => pin.idle_bytes },
-    { name: "Live", kind: "bytes", value: (pin) => pin.live_bytes },
+    { name: "Pinned by", kind: "bytes", value: (pin) => pin.live_bytes },
     { name: "Address", value: (pin) => hex(pin.address) },
     { name: "Call sites", kind: "long", value: (pin) => owners(pin.blocks) },
   ]);

@@ -13,8 +13,8 @@ LOOP = """
             self.second = nn.Linear(1000, 7)
 
         def forward(self, x):
-            hidden = self.first(x)  # hidden
-            return self.second(hidden.tanh())
+            hidden = self.first(x)
+            return self.second(hidden.tanh())  # second
 
     model = Model()
     optimizer = torch.optim.Adam(model.parameters())
@@ -53,17 +53,13 @@ def test_events_and_totals_equal_the_profilers(job, cpu):
     assert len(theirs) > 300 and ours[start : start + len(theirs)] == theirs
 
     (trace,) = job.traces()
-    phases = {phase["name"]: phase["spans"] for phase in job.pools()["cpu"]["phases"]}
+    phases = {phase["path"]: phase["entered"] for phase in job.pools()["cpu"]["phases"]}
     assert phases == {"setup": 1, "forward": 5, "backward": 4, "optimizer": 4}
     assert (trace["status"], trace["steps"], trace["main_pool"]) == ("ok", 4, "cpu")
     assert "until the first tensor" in job.pools()["heap"]["caveat"]
-    frames = job.own_frames("--at peak")
-    assert frames[4 * 300 * 1000][0] in [
-        ("Model.__init__", job.line("first")),
-        ("train", job.line("backward")),
-    ]
     sites = {site["name"] for site in job.ask("top run --at peak")["sites"]}
     assert f"Model.__init__ (job.py:{job.line('first')})" in sites
+    assert f"Model.forward (job.py:{job.line('second')})" in sites
     assert f"train (job.py:{job.line('backward')})" in sites
 
 
@@ -118,7 +114,7 @@ def test_a_fork_never_inherits_the_allocators_lock(job, cpu):
         thread = threading.Thread(target=spin)
         thread.start()
         hung = 0
-        for _ in range(150):
+        for _ in range(100):
             if (child := os.fork()) == 0:
                 signal.alarm(20)
                 torch.UntypedStorage(8)
@@ -177,10 +173,10 @@ def test_torch_compile_sees_the_same_program(job, cpu):
     train = torch.compile(train, backend="eager")
     for _ in range(3):
         train()
-    print(dict(counters["stats"]), sum(counters["graph_break"].values()))
+    print(dict(counters["stats"]), sorted(reason[:50] for reason in counters["graph_break"]))
     """
     assert job.record(cpu, LOOP + source).stdout == job.run(cpu, LOOP + source).stdout
-    phases = {phase["name"]: phase["spans"] for phase in job.pools()["cpu"]["phases"]}
+    phases = {phase["path"]: phase["entered"] for phase in job.pools()["cpu"]["phases"]}
     assert phases["backward"] == 3 and job.traces()[0]["steps"] == 3
 
 

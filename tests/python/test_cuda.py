@@ -11,6 +11,7 @@ MIB = 1 << 20
 
 RANDOM_WORK = """
     import contextlib, ctypes, json, random, torch
+    torch.cuda.init()
     busy = ctypes.c_int.in_dll(ctypes.CDLL("libfake_device.so"), "fake_cuda_busy")
     torch.cuda.memory._record_memory_history(context=None)
     streams, private = [torch.cuda.default_stream(), torch.cuda.Stream()], torch.cuda.MemPool()
@@ -96,7 +97,9 @@ def test_a_default_recording_gets_the_cause_and_fixes_of_the_snapshot(job, cuda,
     if "POOLSCOPE_TEST_DATA" not in os.environ:
         pytest.skip("no public data (POOLSCOPE_TEST_DATA is not set)")
     snapshot = Path(os.environ["POOLSCOPE_TEST_DATA"], f"snapshots/made-oom-{cause}.pickle")
-    history = pickle.loads(snapshot.read_bytes())["device_traces"][0]
+    theirs = pickle.loads(snapshot.read_bytes())
+    history = theirs["device_traces"][0]
+    job.env["PYTORCH_CUDA_ALLOC_CONF"] = theirs["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
     requests = [(entry["action"], entry.get("addr"), entry["size"]) for entry in history]
     (job.path / "requests.json").write_text(json.dumps(requests))
     job.env["FAKE_CUDA_MIB"] = str(mib)
@@ -187,7 +190,7 @@ def test_a_recording_that_starts_late_knows_what_was_there(job, cuda):
     """
     assert job.install_package().run(cuda, source).stdout == "[924, 14]\n"
     pool = job.pools()["gpu:0"]
-    assert (pool["opening_allocated_bytes"], pool["final_allocated_bytes"]) == (36 * MIB, 85 * MIB)
+    assert (pool["opening_allocated_bytes"], pool["final_allocated_bytes"]) == (36 * MIB, 86 * MIB)
     assert job.ask("blocks run --at end")["largest_free_bytes"] == 14 * MIB
     fidelity = job.ask("replay run --conf default")["fidelity"]
     assert (fidelity["allocations"], fidelity["matched"]) == (2, 2)

@@ -92,10 +92,10 @@ def test_start_and_stop_follow_children_and_leave_no_variables(job):
                 assert poolscope.summary(path)["traces"][0]["status"] == "ok"
             assert dict(os.environ) == before and not poolscope.is_recording()
             print(poolscope.summary("first"))
-            assert poolscope.plot(pool="run", width=800)._repr_png_().startswith(b"\\x89PNG")
+            assert poolscope.plot(pool="run", log=True)._repr_png_().startswith(b"\\x89PNG")
             assert "<svg" in poolscope.plot("first", "chart.svg")._repr_svg_()
     """
-    assert "1,000 B" in job.install_package().run(sys.executable, source).stdout.replace("1000", "1,000")
+    assert "1000 B allocated" in job.install_package().run(sys.executable, source).stdout
     children = [t for t in job.traces() if any(pool["name"] == "child" for pool in t["pools"])]
     assert [trace["status"] for trace in children] == ["ok", "ok"]
 
@@ -117,7 +117,7 @@ def test_the_sample_has_its_own_phases_around_the_automatic_ones(job, cpu):
     sample = REPOSITORY / "samples/pytorch/train.py"
     done = job.install_package().execute(cpu, sample, "--record", "run", "--steps", 3, "--device", "cpu")
     assert done.stderr == ""
-    phases = {phase["name"]: phase["spans"] for phase in job.pools()["cpu"]["phases"]}
+    phases = {phase["path"]: phase["entered"] for phase in job.pools()["cpu"]["phases"]}
     assert phases == {
         **dict.fromkeys(["build", "train", "evaluate", "evaluate/forward"], 1),
         **dict.fromkeys(["train/forward", "train/backward", "train/optimizer"], 3),

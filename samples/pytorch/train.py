@@ -1,4 +1,4 @@
-"""Trains a small transformer to continue counting, with phases of its own around the automatic ones.
+"""Trains a small transformer to count, with phases of its own around the automatic ones.
 
     python train.py --record traces
     poolscope record -- python train.py

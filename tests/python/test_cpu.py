@@ -79,7 +79,8 @@ def test_every_thread_and_dataloader_worker_is_recorded(job, cpu):
         thread.start()
         thread.join()
         held.append(bytearray(3_000_000))  # heap
-        held += torch.utils.data.DataLoader(Data(), 4, num_workers=2, multiprocessing_context="fork")
+        options = {"num_workers": 2, "multiprocessing_context": "fork"}
+        held += torch.utils.data.DataLoader(Data(), 4, **options)
         torch.zeros(99_999)
     """
     job.record(cpu, source, "--pools heap,tensors")
@@ -197,15 +198,17 @@ def test_a_killed_rank_leaves_its_step_and_phase(job, cpu):
     """
     )
     job.env["GLOO_SOCKET_IFNAME"] = "lo"
-    torchrun = "-m torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1".split()
-    torchrun += "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 job.py".split()
+    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
+    torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "job.py"]
     job.execute("poolscope", "record", "-o", "run", "--", cpu, *torchrun, code=1)
     ranks = {t["rank"]: t for t in job.traces() if t["rank"] is not None and t["steps"]}
     assert sorted(ranks) == [0, 1] and ranks[0]["steps"] == 4
     killed = [ranks[1][key] for key in ("status", "failed_step", "failed_phase")]
     assert killed == ["killed", 3, "backward"]
     table = job.execute("poolscope", "summary", "run").stdout.splitlines()
-    assert any({"1", "killed", "backward", "3"} <= set(line.replace(",", " ").split()) for line in table)
+    assert any(
+        {"1", "killed", "backward", "3"} <= set(line.replace(",", " ").split()) for line in table
+    )
 
 
 def test_a_pytorch_that_does_not_report_is_named_loudly(job, cpu):

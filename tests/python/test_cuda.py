@@ -56,7 +56,9 @@ def test_an_exact_recording_equals_the_allocators_own_history(job, cuda, conf):
     job.record(cuda, RANDOM_WORK, "--pools tensors --exact")
     totals, history = json.loads((job.path / "theirs.json").read_text())
     rows = job.rows("--pool gpu:0 --kind allocate,free,failed")
-    assert [[int(r[key]) for key in ("Cur_Alloc", "Cur_Rsrv", "Cur_Active")] for r in rows] == totals
+    assert [
+        [int(r[key]) for key in ("Cur_Alloc", "Cur_Rsrv", "Cur_Active")] for r in rows
+    ] == totals
     theirs = [
         (e["addr"], e["size"], e["stream"], e["pool_id"] != [0, 0])
         for e in history
@@ -69,8 +71,12 @@ def test_an_exact_recording_equals_the_allocators_own_history(job, cuda, conf):
     ]
     assert ours == theirs and len({row[2:] for row in ours}) == 4
     actions, pool = [entry["action"] for entry in history], job.pools()["gpu:0"]
-    assert pool["segments_reserved"] == actions.count("segment_alloc") + actions.count("segment_map")
-    assert pool["segments_released"] == actions.count("segment_free") + actions.count("segment_unmap")
+    assert pool["segments_reserved"] == actions.count("segment_alloc") + actions.count(
+        "segment_map"
+    )
+    assert pool["segments_released"] == actions.count("segment_free") + actions.count(
+        "segment_unmap"
+    )
     fidelity = job.ask("replay run --pool gpu:0 --conf default")["fidelity"]
     assert fidelity["matched"] >= 0.99 * len(ours)
 

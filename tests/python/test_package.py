@@ -9,7 +9,11 @@ import pytest
 from conftest import REPOSITORY
 
 MIB = 1 << 20
-ROWS = [(94, True, 0, 1000, 0, 2048), (94, True, 1, 300, 1024, 2048), (94, False, 0, 1024, 512, 2048)]
+ROWS = [
+    (94, True, 0, 1000, 0, 2048),
+    (94, True, 1, 300, 1024, 2048),
+    (94, False, 0, 1024, 512, 2048),
+]
 
 
 def test_calls_do_nothing_when_nothing_records(tmp_path, monkeypatch):
@@ -115,7 +119,9 @@ def test_wrong_arguments_say_what_is_wrong(job):
 
 def test_the_sample_has_its_own_phases_around_the_automatic_ones(job, cpu):
     sample = REPOSITORY / "samples/pytorch/train.py"
-    done = job.install_package().execute(cpu, sample, "--record", "run", "--steps", 3, "--device", "cpu")
+    done = job.install_package().execute(
+        cpu, sample, "--record", "run", "--steps", 3, "--device", "cpu"
+    )
     assert done.stderr == ""
     phases = {phase["path"]: phase["entered"] for phase in job.pools()["cpu"]["phases"]}
     assert phases == {

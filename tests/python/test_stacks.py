@@ -47,7 +47,9 @@ SCRIPT = """
 """
 
 
-@pytest.mark.parametrize("name", [None, "python-3.10", "python-3.12", "python-3.13", "torch-cpu", "python-3.15"])
+@pytest.mark.parametrize(
+    "name", [None, "python-3.10", "python-3.12", "python-3.13", "torch-cpu", "python-3.15"]
+)
 def test_heap_blocks_have_the_stack_that_python_itself_reports(job, name):
     job.record(tool(name) if name else sys.executable, SCRIPT, "--stacks all")
     sites = job.ask("top run --at end --by stack --limit 1000 --size 400K..")["sites"]

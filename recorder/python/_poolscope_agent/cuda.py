@@ -1,4 +1,4 @@
-"""What only PyTorch's Python interface tells of a GPU's allocator: its settings and its segments."""
+"""What only PyTorch's Python interface tells of a GPU's allocator: its settings and segments."""
 
 from __future__ import annotations
 
@@ -53,7 +53,9 @@ def prepare(torch: Any) -> None:
 def check_reports(torch: Any) -> None:
     for device in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
         if not native.signal(Signal.GPU_EVENTS, device) and torch.cuda.max_memory_allocated(device):
-            native.warn(f"THE TENSORS OF gpu:{device} WERE NOT RECORDED: PyTorch did not report them")
+            native.warn(
+                f"THE TENSORS OF gpu:{device} WERE NOT RECORDED: PyTorch did not report them"
+            )
 
 
 def observe_failure(torch: Any, device: int, _size: int, limit_bytes: int, _free: int) -> None:
@@ -77,9 +79,11 @@ def write_snapshot(torch: Any, device: int, is_opening: bool = False, fraction: 
             listing.write(pool, is_opening)
             break
     else:
-        native.warn(f"the segments of gpu:{device} were not saved: other threads kept changing them")
+        native.warn(
+            f"the segments of gpu:{device} were not saved: other threads kept changing them"
+        )
     settings = snapshot.get("allocator_settings", {})
-    conf = [settings.get(CONF), fraction < 1 and f"per_process_memory_fraction:{fraction:.12g}"]
+    conf = [settings.get(CONF, ""), f"per_process_memory_fraction:{fraction:.12g}" * (fraction < 1)]
     if any(conf):
         native.call("setting", pool, native.text(CONF), native.text(",".join(filter(None, conf))))
     if "expandable_segments" in settings:

@@ -24,7 +24,7 @@ class Pool:
     can be used again. Sizes are in bytes.
 
     The recorder keeps the totals: allocated from the blocks, and reserved from the segments. A pool
-    made with `own_totals` passes `totals=(allocated, reserved)` instead, as they are after the event.
+    made with `own_totals` passes `totals=(allocated, reserved)` instead, as of after the event.
     """
 
     def __init__(self, name: str, *, own_totals: bool = False) -> None:

@@ -32,7 +32,7 @@ def probe(
     `least` can be had or `most` is held. Then it releases everything, also after an exception.
     Sizes are multiples of `resolution`.
 
-    It asks a torch `device` (by default the current CUDA device), whose cache it empties. Or it asks
+    It asks a torch `device` (by default the current GPU), and empties its cache. Or it asks
     `allocate(size)`, which returns a block, and refuses by returning None or raising one of
     `refusals`. Blocks are released by `free(block)`, or else by being dropped.
     """

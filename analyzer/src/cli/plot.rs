@@ -127,12 +127,16 @@ fn draw_lines(trace: &Trace, filter: &Filter, args: &Args) -> Result<Canvas> {
     let columns = Options::default().columns;
     let samples = |gauges: &[Gauge]| LineChart::of_samples(trace, filter, gauges, columns);
     let has_rss = trace.meta().samples.iter().any(|(_, sample)| sample.rss_bytes.is_some());
+    let has_limit = trace.meta().samples.iter().any(|(_, s)| s.cgroup_limit_bytes.is_some());
     let chart = match args.samples.as_deref() {
         None if !trace.meta().series.is_empty() => {
             LineChart::of_series(trace, filter, args.axis, columns)
         }
-        // The machine's figure would flatten one process's.
-        None | Some([]) if has_rss => samples(&[Gauge::Rss, Gauge::Cgroup, Gauge::Device]),
+        // The machine's figure would flatten one process's, as would a cgroup without a limit.
+        None | Some([]) if has_rss && has_limit => {
+            samples(&[Gauge::Rss, Gauge::Cgroup, Gauge::Device])
+        }
+        None | Some([]) if has_rss => samples(&[Gauge::Rss, Gauge::Device]),
         None | Some([]) => samples(&[Gauge::Machine, Gauge::Cgroup, Gauge::Device]),
         Some(gauges) => samples(gauges),
     };

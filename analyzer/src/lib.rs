@@ -55,6 +55,7 @@ pub mod trace;
 pub mod units;
 
 mod error;
+mod limits;
 mod reader;
 
 pub use error::{Error, Result};

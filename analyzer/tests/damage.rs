@@ -83,3 +83,14 @@ fn records_and_notes_of_later_versions_are_stepped_over() {
         (all, vec![], &vec!["hi".to_owned()])
     );
 }
+
+#[test]
+fn notes_that_unpack_out_of_all_proportion_are_left_out() {
+    let mut writer = TraceWriter::new(Vec::new());
+    for _ in 0..5 {
+        writer.note(&Note::at(0, Body::Remark { text: "a".repeat(10 << 20) })).unwrap();
+    }
+    let (trace, _) = read(&writer.finish().unwrap());
+    assert_eq!((trace.meta().remarks.len(), trace.damage().len()), (3, 2));
+    assert!(trace.damage()[0].cause.contains("500 times"));
+}

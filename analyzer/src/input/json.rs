@@ -7,8 +7,8 @@
 use std::io::Read;
 
 use super::fault::{Fault, Result};
-use super::limits;
 use super::window::Window;
+use crate::limits;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Shape {

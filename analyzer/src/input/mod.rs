@@ -7,7 +7,6 @@ mod event_table;
 mod fault;
 mod format;
 mod json;
-pub mod limits;
 mod pickle;
 mod profiler;
 mod series;

@@ -8,7 +8,7 @@ use poolscope_schema::note::{Frame, FrameRef, Pool, Process, Stack};
 use poolscope_schema::{Body, Event, Note, PoolId, StackId, TraceWriter};
 
 use super::fault::{Fault, Result};
-use super::limits;
+use crate::limits;
 
 pub struct Sink {
     writer: TraceWriter<BufWriter<File>>,

@@ -5,7 +5,7 @@ use std::io::{self, Cursor, Read};
 use std::rc::Rc;
 
 use super::fault::{Fault, Result};
-use super::limits;
+use crate::limits;
 
 /// How much of an input is looked at to tell its format.
 const HEAD_BYTES: u64 = 64 << 10;

@@ -10,6 +10,7 @@ use poolscope_schema::spool::Progress;
 use poolscope_schema::{Body, Error as FormatError, Note, Summary, decode_notes};
 use rayon::prelude::*;
 
+use super::expansion::Expansion;
 use super::spool::SpoolCopy;
 use super::{CheckpointRef, Damage, Meta, NoteRecord, Piece, State, Storage, Trace};
 use crate::{Error, Result};
@@ -218,12 +219,15 @@ impl Found {
     fn into_trace(mut self, path: &Path, storage: Storage, state: State) -> Trace {
         let mut checkpoints: BTreeMap<_, Vec<NoteRecord>> = BTreeMap::new();
         let mut meta = Meta::builder();
+        let mut expansion = Expansion::default();
         self.note_records.retain(|record| {
-            let notes =
-                storage.with(record.payload.clone(), |payload| decode_notes(record.kind, payload));
+            let notes = storage.with(record.payload.clone(), |payload| {
+                expansion.admit(record.kind, payload)?;
+                decode_notes(record.kind, payload).map_err(|cause| cause.to_string())
+            });
             let notes = notes.map_err(|cause| {
                 let bytes = record.payload.start as u64..record.payload.end as u64;
-                self.damage.push(Damage { bytes, seqs: None, cause: cause.to_string() });
+                self.damage.push(Damage { bytes, seqs: None, cause });
             });
             let Ok(notes) = notes else { return false };
             for note in notes {

@@ -5,6 +5,7 @@
 //! and listed in [`Trace::damage`].
 
 mod bus_error;
+mod expansion;
 mod load;
 mod meta;
 mod spool;

@@ -6,7 +6,7 @@
 
 use super::Collector;
 use super::heap::{Dict, Heap, Tag, Value};
-use crate::input::limits;
+use crate::limits;
 
 /// Python fills containers in batches of 1,000 items, each of which may be open.
 const MAX_OPEN: usize = 1 << 16;

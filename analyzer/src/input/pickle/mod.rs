@@ -12,8 +12,8 @@ pub use heap::{Dict, Heap, Value};
 use machine::{Machine, Stop};
 
 use super::fault::{Fault, Result, quoted};
-use super::limits;
 use super::window::Window;
+use crate::limits;
 
 /// Takes the dicts that are too many to keep as they are.
 pub trait Collector {

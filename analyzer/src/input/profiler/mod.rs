@@ -24,10 +24,10 @@ use self::ranges::{Calls, Phases};
 use self::record::{Record, WORDS, What};
 use super::fault::{Fault, Result};
 use super::json::{Json, Shape};
-use super::limits;
 use super::sink::{Sink, clipped};
 use super::sorter::Sorter;
 use super::text::to_text;
+use crate::limits;
 use crate::units;
 
 /// A time of at least this counts from the epoch: it would be 31 years.

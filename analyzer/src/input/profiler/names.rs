@@ -6,9 +6,9 @@ use foldhash::HashMap;
 use memchr::memmem;
 
 use crate::input::fault::{Fault, Result};
-use crate::input::limits;
 use crate::input::sink::Sink;
 use crate::input::text::to_text;
+use crate::limits;
 
 /// What a name costs in the tables here, besides its text.
 const OVERHEAD_BYTES: usize = 96;

@@ -9,8 +9,8 @@ use poolscope_schema::StackId;
 use super::names::Names;
 use super::record::Range;
 use crate::input::fault::Result;
-use crate::input::limits;
 use crate::input::sink::Sink;
+use crate::limits;
 
 /// Ranges nested deeper than this are passed over.
 const MAX_OPEN: usize = 4 * limits::STACK_FRAMES;

@@ -10,10 +10,11 @@ pub mod table;
 use poolscope_schema::Body;
 use poolscope_schema::note::Point;
 
+use super::Options;
 use super::fault::{Fault, Result, quoted};
 use super::sink::Sink;
 use super::text::plain;
-use super::{Options, limits};
+use crate::limits;
 use crate::units;
 
 /// Keeps each note far below the size limit, even with the longest labels.

@@ -5,9 +5,9 @@ use poolscope_schema::{Body, StackId};
 
 use super::entries::{Context, count, pointer, word};
 use crate::input::fault::Result;
-use crate::input::limits;
 use crate::input::pickle::{Heap, Value};
 use crate::input::sink::Sink;
+use crate::limits;
 
 /// A [`Context`], in the trace's terms.
 #[derive(Clone, Copy)]

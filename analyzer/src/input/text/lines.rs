@@ -3,8 +3,8 @@
 use std::io::{self, Read};
 
 use crate::input::fault::{Fault, Result};
-use crate::input::limits;
 use crate::input::window::Window;
+use crate::limits;
 
 /// As a reader, this gives the text with `\n` after every line, and at most one line at a time.
 pub struct Lines<R> {

@@ -1,4 +1,4 @@
-//! What an input may ask of us. Each limit is far above real use, and listed in `docs/inputs.md`.
+//! What an input may ask of us. Each limit is far above real use, and listed in `docs/limits.md`.
 
 /// Containers inside containers, in a pickle or in JSON.
 pub const NESTING: usize = 128;
@@ -10,7 +10,8 @@ pub const NAME_BYTES: usize = 4 << 10;
 pub const STACK_FRAMES: usize = 1024;
 /// Compression inside compression.
 pub const COMPRESSION_LAYERS: usize = 2;
-/// Past [`EXPANSION_GRACE_BYTES`], how many times its own size a compressed input may grow.
+/// Past [`EXPANSION_GRACE_BYTES`], how many times its own size a compressed input may grow. It
+/// holds for the packed notes of a trace too, since those are kept in memory.
 pub const EXPANSION_RATIO: u64 = 500;
 pub const EXPANSION_GRACE_BYTES: u64 = 32 << 20;
 /// The most that a compressed input may grow to.

@@ -7,6 +7,7 @@ pub mod diff;
 pub mod moment;
 pub mod outcome;
 pub mod phases;
+pub mod reach;
 pub mod report;
 pub mod sites;
 pub mod state;

@@ -2,12 +2,13 @@
 
 use std::cmp::Reverse;
 
-use poolscope_schema::note::{Basis, Ending, Pool};
+use poolscope_schema::note::{Ending, Pool};
 use poolscope_schema::{Kind, PoolId};
 use serde::Serialize;
 
 use super::moment::{failures, outlined_failures};
 use super::phases::{self, SpanIndex};
+use super::reach::is_prelude;
 use super::why::Casualty;
 use crate::analysis::is_gpu;
 use crate::trace::{State, Trace};
@@ -152,7 +153,7 @@ pub fn interest(trace: &Trace, pool: Option<PoolId>) -> impl Ord + Send + use<> 
 
 fn weight(trace: &Trace, pool: &Pool) -> ((bool, bool), u64) {
     let peak_bytes = peak_allocated_bytes(trace, pool);
-    ((is_gpu(&pool.name) && peak_bytes > 0, pool.basis != Basis::UntilTensors), peak_bytes)
+    ((is_gpu(&pool.name) && peak_bytes > 0, !is_prelude(pool)), peak_bytes)
 }
 
 fn has_failures(trace: &Trace, pool: PoolId) -> bool {

@@ -79,6 +79,11 @@ pub fn step(meta: &Meta, span: Option<usize>) -> Option<u64> {
     meta.ancestry(span).take(MAX_SEARCHED_SPANS).find_map(|span| span.step)
 }
 
+/// A step may outlive the phase in which it began, which is then not around what follows.
 fn phases_around(meta: &Meta, span: Option<usize>) -> impl Iterator<Item = &Span> {
-    meta.ancestry(span).take(MAX_SEARCHED_SPANS).filter(|span| span.step.is_none())
+    let inner = meta.ancestry(span).next().map(Span::seqs).filter(|seqs| !seqs.is_empty());
+    let is_around =
+        move |outer: &Span| inner.as_ref().is_none_or(|own| own.start < outer.seqs().end);
+    let spans = meta.ancestry(span).take(MAX_SEARCHED_SPANS);
+    spans.filter(move |span| span.step.is_none() && is_around(span))
 }

@@ -12,6 +12,7 @@ use super::policy::Device;
 use super::run::{Outcome, Plan, Schedule, Start};
 use super::search::{lowest, precision_bytes};
 use super::{Fidelity, Replayer};
+use crate::analysis::reach::Reach;
 use crate::scan::Progress;
 use crate::trace::Trace;
 use crate::units::size;
@@ -254,21 +255,24 @@ impl Replayer {
         results: &[(Trial, &Settings)],
         devices: &Schedule,
     ) -> Result<Curves> {
-        let width = (self.seqs.end - self.seqs.start).div_ceil(CURVE_POINTS).max(1);
+        let reach = Reach::of(trace, pool.id).seqs;
+        let first_seq = self.seqs.start.max(reach.start);
+        let end_seq = self.seqs.end.min(reach.end).max(first_seq);
+        let width = (end_seq - first_seq).div_ceil(CURVE_POINTS).max(1);
         let add = |points: &mut Vec<(u64, u64)>, seq: u64, bytes: u64| {
-            let start = seq - seq.saturating_sub(self.seqs.start) % width;
+            let start = seq - seq.saturating_sub(first_seq) % width;
             match points.last_mut() {
                 Some((last, most)) if *last == start => *most = bytes.max(*most),
                 _ => points.push((start, bytes)),
             }
         };
         let mut curves = Curves {
-            first_seq: self.seqs.start,
-            end_seq: self.seqs.end,
+            first_seq,
+            end_seq,
             first_failure_seq: self.limits.failures.first().map(|failure| failure.event.seq),
             ..Default::default()
         };
-        trace.for_each_event(self.seqs.clone(), Columns::NONE, |event| {
+        trace.for_each_event(first_seq..end_seq, Columns::NONE, |event| {
             if event.shape.pool == pool.id {
                 add(&mut curves.allocated, event.seq, event.totals.allocated_bytes);
                 if let Some(bytes) = event.totals.reserved_bytes {

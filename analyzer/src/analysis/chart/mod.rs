@@ -19,6 +19,7 @@ pub use timeline::{Band, Gauge, Hole, Landmarks, Line, Timeline, XAxis};
 use super::moment::{failures, outlined_failures};
 use super::phases::{self, SpanIndex};
 use super::summary::{PoolTally, Tally, caveat};
+use crate::analysis::reach::{Reach, is_prelude};
 use crate::scan::{Filter, Progress, fold_pieces};
 use crate::trace::Trace;
 use crate::{Error, Result};
@@ -82,7 +83,7 @@ pub struct Chart {
     pub has_request_sizes: bool,
     /// Some requests were placed from summaries: exactly by count, and by size to an eighth.
     pub binned: bool,
-    /// The totals before the first slice, if the chart begins where the trace does.
+    /// The totals before the first slice, if the chart begins where the pool's record does.
     pub opening: Option<Totals>,
     pub slices: Vec<Slice>,
     pub peak: Option<ChartPeak>,
@@ -119,7 +120,8 @@ impl Chart {
         let filter = &filter.clone().only_pool(pool.id);
         let mut tally = Tally::of(trace, filter, progress);
         let own = tally.pools.remove(&pool.id).unwrap_or_default();
-        let plan = plan(trace, pool, filter, options, &tally);
+        let reach = Reach::of(trace, pool.id);
+        let plan = plan(trace, pool, &reach, filter, options, &tally);
         let (timeline, shown) = (plan.timeline, Filter::default().only_seqs(plan.seqs.clone()));
         let requests = empty_requests(&plan, &own, options);
         let gathered = fold_pieces(
@@ -130,8 +132,7 @@ impl Chart {
             |earlier, later| plan.merge(earlier, later),
         );
 
-        let from_the_start = trace.whole().is_none_or(|whole| plan.seqs.start <= whole.first_seq);
-        let opening = from_the_start.then_some(pool.opening);
+        let opening = (plan.seqs.start <= reach.seqs.start).then_some(pool.opening);
         let outlined = outlined_failures(trace, pool.id).filter(|seq| plan.seqs.contains(seq));
         let outlined =
             outlined.map(|seq| Failure { x: timeline.x_of_seq(trace, seq), request_bytes: None });
@@ -169,25 +170,27 @@ fn capacity_at_failure(trace: &Trace, pool: &Pool) -> Option<u64> {
 fn plan<'a>(
     trace: &'a Trace,
     pool: &Pool,
+    reach: &Reach,
     filter: &'a Filter,
     options: &Options,
     tally: &Tally,
 ) -> Plan<'a> {
-    // Without a filter by place the chart is as wide as the trace, whatever requests it shows.
-    let (seqs, times) = match trace.whole() {
-        Some(whole) if filter.takes_any_place() => {
-            let times = tally.time_us.into_iter().chain(whole.time_us);
-            (whole.first_seq..whole.end_seq, times.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))))
-        }
-        _ => (tally.seqs.clone().unwrap_or(0..0), tally.time_us),
+    // Without a filter by place the chart is as wide as the pool's record, whatever requests it shows.
+    let (seqs, times) = if filter.takes_any_place() {
+        let times = tally.time_us.into_iter().chain(reach.time_us);
+        (reach.seqs.clone(), times.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))))
+    } else {
+        (tally.seqs.clone().unwrap_or(0..0), tally.time_us)
     };
     let (mut from, mut to) = match options.axis {
         XAxis::Seq => (seqs.start, seqs.end.saturating_sub(1)),
         XAxis::Time => times.unwrap_or_default(),
     };
     if options.axis == XAxis::Time && !options.gauges.is_empty() && filter.takes_any_place() {
+        let begins_late = trace.whole().is_some_and(|whole| whole.first_seq < reach.seqs.start);
         for time_us in trace.meta().samples.iter().filter_map(|(at, _)| at.time_us) {
-            (from, to) = (from.min(time_us), to.max(time_us));
+            from = if begins_late { from } else { from.min(time_us) };
+            to = if is_prelude(pool) { to } else { to.max(time_us) };
         }
     }
     let is_large = seqs.end.saturating_sub(seqs.start) > options.most_decoded_events;

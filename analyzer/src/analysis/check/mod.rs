@@ -13,6 +13,7 @@ pub use baseline::{Baseline, Peaks};
 use super::outcome::Status;
 use super::summary::{self, PoolReport, TraceSummary};
 use super::trend::{self, By, Course, Series, Trend};
+use crate::analysis::reach::is_prelude;
 use crate::scan::{Coverage, Filter, Progress};
 use crate::trace::Trace;
 use crate::units::{self, ParseError};
@@ -126,6 +127,9 @@ impl Limits {
         let mut findings = Vec::new();
         let declared = trace.meta().pools.iter().filter(|pool| filter.matches_pool(pool.id));
         for (declared, pool) in declared.zip(&summary.pools) {
+            if is_prelude(declared) && filter.pool().is_none() {
+                continue;
+            }
             let mut own = self.check_pool(trace, filter, pool);
             own.extend(
                 self.growth_bytes.map(|limit| growth(trace, Some(declared.id), filter, limit)),

@@ -15,6 +15,7 @@ use super::state::Selection;
 use super::summary::{self, PhaseReport, PoolReport, TraceSummary};
 use super::top::{self, Top};
 use crate::Result;
+use crate::analysis::reach::is_prelude;
 use crate::scan::{FilterArgs, Progress};
 use crate::trace::Trace;
 
@@ -132,13 +133,19 @@ pub type Side<'a> = (&'a Trace, Option<PoolId>);
 
 impl Diff {
     pub fn of(before: Side, after: Side, request: &Request, progress: &Progress) -> Result<Diff> {
-        let summarize = |(trace, _): Side| -> Result<TraceSummary> {
+        let summarize = |(trace, given): Side| -> Result<TraceSummary> {
             let filter = request.filters.resolve(trace, None)?;
-            Ok(TraceSummary::of(
+            let mut summary = TraceSummary::of(
                 trace,
                 &summary::Request { filter, ..Default::default() },
                 progress,
-            ))
+            );
+            for left_out in
+                trace.meta().pools.iter().filter(|p| is_prelude(p) && Some(p.id) != given)
+            {
+                summary.pools.retain(|pool| pool.name != left_out.name);
+            }
+            Ok(summary)
         };
         let (was, is) = (summarize(before)?, summarize(after)?);
         let name = |(trace, pool): Side| Some(trace.meta().pool(pool?)?.name.clone());

@@ -135,7 +135,8 @@ impl View {
         let centers: Vec<u64> = centers.map(|position| position.next_seq).collect();
         self.zoom = Zoom::of_whole(trace, pool, &centers, &owners, detail);
 
-        let events = trace.whole().map_or(0, |whole| whole.end_seq - whole.first_seq);
+        let counts = trace.pool_summary(pool.id).map(|own| own.counts).unwrap_or_default();
+        let events = super::state::sum(counts);
         let can_replay = recorded_settings(trace, pool).is_ok();
         if can_replay && events > MOST_REPLAYED_EVENTS {
             self.omissions.push("For other allocator settings, run `poolscope replay`.".into());

@@ -75,7 +75,7 @@ pub(super) fn walk(
     detail: Detail,
     omissions: &mut Vec<String>,
 ) -> (Vec<MomentView>, Option<Stacked>) {
-    let mut stacker = Stacker::new(trace, owners);
+    let mut stacker = Stacker::new(trace, pool, owners);
     let mut stops: Vec<_> = stacker.instants(detail.instants).map(|seq| (seq, None)).collect();
     for moment in wanted {
         let at = moment.resolve(trace, pool).ok();

@@ -1,12 +1,14 @@
 //! Live memory by call site, at instants spread over the trace.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 
 use foldhash::HashMap;
-use poolscope_schema::Columns;
+use poolscope_schema::{Columns, PoolId};
 use serde::Serialize;
 
 use super::owners::{Owners, Roster};
+use crate::analysis::reach::Reach;
 use crate::analysis::sites::Weights;
 use crate::analysis::state::{PoolState, sum};
 use crate::trace::Trace;
@@ -31,6 +33,8 @@ pub struct Stacked {
 
 pub(super) struct Stacker<'a> {
     trace: &'a Trace,
+    /// The pool's reach.
+    seqs: Range<u64>,
     roster: Roster<'a>,
     stacked: Stacked,
     /// For each instant: the bytes by site number, and the bytes of no known site.
@@ -39,16 +43,22 @@ pub(super) struct Stacker<'a> {
 }
 
 impl<'a> Stacker<'a> {
-    pub fn new(trace: &'a Trace, owners: &'a Owners) -> Stacker<'a> {
+    pub fn new(trace: &'a Trace, pool: PoolId, owners: &'a Owners) -> Stacker<'a> {
         let (stacked, instants, to_skip) = Default::default();
-        Stacker { trace, roster: owners.roster(), stacked, instants, to_skip }
+        Stacker {
+            trace,
+            seqs: Reach::of(trace, pool).seqs,
+            roster: owners.roster(),
+            stacked,
+            instants,
+            to_skip,
+        }
     }
 
-    /// At most `most` ids, evenly spread over the events that were kept. None without stacks.
+    /// At most `most` ids, evenly spread over the pool's events that were kept. None without stacks.
     pub fn instants(&self, most: u64) -> impl Iterator<Item = u64> + use<> {
-        let first = self.trace.whole().map_or(0, |whole| whole.first_seq);
-        let first = self.trace.detail_begins().unwrap_or(first);
-        let events = self.trace.end_seq().saturating_sub(first);
+        let first = self.seqs.start.max(self.trace.detail_begins().unwrap_or(0));
+        let events = self.seqs.end.saturating_sub(first);
         let most = if events > MANY_EVENTS { most / 2 } else { most };
         let count = if self.trace.meta().stacks.is_empty() { 0 } else { most.min(events) };
         let offset = move |index| u128::from(events) * u128::from(index) / u128::from(count);
@@ -63,7 +73,7 @@ impl<'a> Stacker<'a> {
     }
 
     pub fn add(&mut self, state: &PoolState) {
-        let seq = state.seq.saturating_sub(1);
+        let seq = state.seq.min(self.seqs.end).saturating_sub(1);
         if self.stacked.seq.last() == Some(&seq) || Some(state.seq) < self.trace.detail_begins() {
             return;
         }
@@ -77,7 +87,7 @@ impl<'a> Stacker<'a> {
             *bytes = sum([*bytes, weight.bytes()]);
         }
         let mut time_us = None;
-        self.trace.for_each_event(seq..state.seq, Columns::TIME, |event| time_us = event.time_us);
+        self.trace.for_each_event(seq..seq + 1, Columns::TIME, |event| time_us = event.time_us);
         self.stacked.seq.push(seq);
         self.stacked.time_us.push(time_us);
         self.stacked.estimated = weights.is_estimated();

@@ -11,6 +11,7 @@ use super::{Detail, Events};
 use crate::analysis::chart::{Chart, Gauge, Options, XAxis};
 use crate::analysis::is_gpu;
 use crate::analysis::moment::first_seq_after;
+use crate::analysis::reach::Reach;
 use crate::scan::{Filter, Progress};
 use crate::trace::Trace;
 
@@ -38,12 +39,13 @@ impl Zoom {
         owners: &Owners,
         detail: Detail,
     ) -> Zoom {
-        let Some(whole) = trace.whole().filter(|_| trace.pool_summary(pool.id).is_some()) else {
+        if trace.pool_summary(pool.id).is_none() {
             return Zoom::default();
-        };
-        let kept = trace.detail_begins().unwrap_or(whole.first_seq)..whole.end_seq;
+        }
+        let all = Reach::of(trace, pool.id).seqs;
+        let kept = all.start.max(trace.detail_begins().unwrap_or(0))..all.end;
         let stretches = stretches(kept, centers, detail.events);
-        let has_all = stretches.first() == Some(&(whole.first_seq..whole.end_seq));
+        let has_all = stretches.first() == Some(&all);
         let levels = std::iter::successors(Some(SCREEN_COLUMNS.min(detail.columns)), |columns| {
             Some(columns * FAN_OUT).filter(|&finer| finer <= detail.columns && !has_all)
         });
@@ -108,6 +110,7 @@ fn stretches(kept: Range<u64>, centers: &[u64], most: u64) -> Vec<Range<u64>> {
     }
     let reach = most / 2 / centers.len().max(2) as u64;
     let around = |center: &u64| {
+        let center = (*center).clamp(kept.start, kept.end);
         center.saturating_sub(reach).max(kept.start)..center.saturating_add(reach).min(kept.end)
     };
     let mut all: Vec<Range<u64>> = centers.iter().map(around).filter(|s| !s.is_empty()).collect();
@@ -131,6 +134,6 @@ mod tests {
         assert_eq!(stretches(5..105, &[50], 100), vec![5..105]);
         assert_eq!(stretches(0..1000, &[500, 1000], 100), [475..525, 975..1000]);
         assert_eq!(stretches(0..1000, &[510, 500], 100), vec![475..535]);
-        assert_eq!(stretches(600..1000, &[100, 1000], 100), vec![975..1000]);
+        assert_eq!(stretches(600..1000, &[100, 5000], 100), [600..625, 975..1000]);
     }
 }

@@ -26,6 +26,7 @@ pub use tally::{PoolTally, Tally};
 use super::outcome::{self, Outcome};
 use super::phases::{self, SpanIndex};
 use crate::Error;
+use crate::analysis::reach::is_prelude;
 use crate::scan::{Filter, Progress};
 use crate::trace::Trace;
 
@@ -106,6 +107,9 @@ pub struct PoolReport {
     pub capacity_bytes: Option<u64>,
     /// What the totals mean, where that is not the usual.
     pub caveat: Option<&'static str>,
+    /// As [`is_prelude`].
+    #[serde(skip)]
+    pub is_prelude: bool,
     /// False where the sizes of requests are really those of their blocks.
     pub has_request_sizes: bool,
     pub requested_bytes: u64,
@@ -238,6 +242,7 @@ impl PoolReport {
             allocator: known(&pool.allocator),
             capacity_bytes: pool.capacity_bytes,
             caveat: caveat(pool.basis),
+            is_prelude: is_prelude(pool),
             has_request_sizes: pool.has_request_sizes,
             requested_bytes: own.requests().map_or(0, |all| all.total_bytes),
             largest_request_bytes: own.requests().map(|all| all.largest_bytes),

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use crate::analysis::is_gpu;
 use crate::analysis::outcome;
+use crate::analysis::reach::is_prelude;
 use crate::scan::Filter;
 use crate::trace::Trace;
 
@@ -74,6 +75,12 @@ impl SystemReport {
 
 fn unexplained_rss(trace: &Trace) -> Option<UnexplainedRss> {
     let meta = trace.meta();
+    // Tensors were never meant to explain the rest of a process.
+    let has_tensors =
+        meta.pools.iter().any(|pool| pool.name == "cpu" || is_gpu(&pool.name) || is_prelude(pool));
+    if has_tensors && !meta.pools.iter().any(|pool| pool.name == "heap" && !is_prelude(pool)) {
+        return None;
+    }
     let held = meta.pools.iter().filter(|pool| !is_gpu(&pool.name)).map(|pool| {
         let reserved = trace.pool_summary(pool.id).and_then(|own| own.peak_reserved);
         outcome::peak_allocated_bytes(trace, pool).max(reserved.map_or(0, |peak| peak.bytes))

@@ -1,11 +1,12 @@
 //! The peaks that a trend is judged on, from a pool, from samples, or from an imported series.
 
 use poolscope_schema::PoolId;
-use poolscope_schema::note::{Basis, Sample};
+use poolscope_schema::note::{Basis, Pool, Sample};
 use serde::Serialize;
 
 use super::levels::{Level, levels};
 use super::stretches::{By, Stretches};
+use crate::analysis::reach::{Reach, is_prelude};
 use crate::scan::{Filter, Progress};
 use crate::trace::{At, Trace};
 use crate::{Error, Result, units};
@@ -127,7 +128,7 @@ impl Series {
         progress: &Progress,
     ) -> Result<Series> {
         let declared = trace.meta().pool(pool).cloned().unwrap_or_default();
-        let stretches = Stretches::of(trace, by, filter)?;
+        let stretches = Stretches::of(trace, by, &within_reach(trace, &declared, filter))?;
         let edges = stretches.all.iter().flat_map(|one| [one.seqs.start, one.seqs.end]);
         let cuts: Vec<u64> = [0].into_iter().chain(edges).collect();
         let found = levels(trace, pool, filter, &cuts, progress);
@@ -287,6 +288,17 @@ impl Series {
         (last >= first.saturating_add(LEAST_TIMED_US))
             .then(|| (last - first) as f64 / (self.rows.len() - 1) as f64)
     }
+}
+
+/// Narrows `filter` to the pool's record. A pool that falls silent still holds its memory.
+fn within_reach(trace: &Trace, pool: &Pool, filter: &Filter) -> Filter {
+    let seqs = Reach::of(trace, pool.id).seqs;
+    let begins_late = trace.whole().is_some_and(|whole| whole.first_seq < seqs.start);
+    let (start, end) = (
+        if begins_late { seqs.start } else { 0 },
+        if is_prelude(pool) { seqs.end } else { u64::MAX },
+    );
+    filter.clone().only_seqs(start..end)
 }
 
 /// How many windows at the end do little but free, with the one in which that begins. A program that

@@ -10,6 +10,7 @@ use super::cause::host_limit;
 use crate::analysis::is_gpu;
 use crate::analysis::moment::Moment;
 use crate::analysis::outcome::{self, Outcome};
+use crate::analysis::reach::is_prelude;
 use crate::analysis::sites::Site;
 use crate::analysis::state::States;
 use crate::analysis::top::{self, By, Top};
@@ -69,7 +70,7 @@ impl Kill {
         let on_host = meta
             .pools
             .iter()
-            .filter(|own| !is_gpu(&own.name) && pool.is_none_or(|id| id == own.id));
+            .filter(|own| !is_gpu(&own.name) && pool.map_or(!is_prelude(own), |id| id == own.id));
         let pool = on_host.max_by_key(|pool| outcome::peak_allocated_bytes(trace, pool));
         let limit_bytes = host_limit(trace);
         let is_limit = |(_, sample): &(At, Sample)| {

@@ -7,6 +7,7 @@ use poolscope_schema::Kind;
 
 use super::{Choice, Context};
 use crate::analysis::outcome;
+use crate::analysis::reach::{Reach, is_prelude};
 use crate::analysis::summary::{Request, TraceSummary};
 use crate::cli::{plot, summary};
 use crate::render::summary::page;
@@ -45,9 +46,13 @@ impl Context {
 
     /// Returns what must be said if the table holds only a part of the events.
     fn write_events(&self, trace: &Trace, path: &Path) -> Result<Option<String>> {
-        let stretch = stretch_around_peak(trace);
+        let preludes = trace.meta().pools.iter().filter(|pool| is_prelude(pool));
+        let first_seq = preludes.map(|pool| Reach::of(trace, pool.id).seqs.end).max();
+        let first_seq = first_seq.filter(|&seq| seq < trace.end_seq()).unwrap_or(0);
+        let stretch = stretch_around_peak(trace, first_seq);
         let filter = Filter::default().only_kinds(&[Kind::Allocate, Kind::Free]);
-        let filter = filter.only_seqs(stretch.clone().map_or(0..u64::MAX, |(seqs, _)| seqs));
+        let filter =
+            filter.only_seqs(stretch.clone().map_or(first_seq..u64::MAX, |(seqs, _)| seqs));
         let table = EventTable::new(trace, &filter, &Column::DEFAULT, Separator::Tab);
         let rows =
             self.write_file(path, |output| match table.write(output, &Progress::default())? {
@@ -66,9 +71,10 @@ impl Context {
     }
 }
 
-/// The ids to list, and whether the peak is among them. `None` if all rows fit.
-fn stretch_around_peak(trace: &Trace) -> Option<(Range<u64>, bool)> {
-    let detailed = trace.pieces().iter().filter(|piece| !piece.is_outline);
+/// The ids to list, and whether the peak is among them. `None` if all rows from `first_seq` on fit.
+fn stretch_around_peak(trace: &Trace, first_seq: u64) -> Option<(Range<u64>, bool)> {
+    let detailed =
+        trace.pieces().iter().filter(|piece| !piece.is_outline && piece.seqs.end > first_seq);
     let pools = detailed.flat_map(|piece| trace.summary(piece).pools);
     let rows = pools.flat_map(|pool| [pool.count(Kind::Allocate), pool.count(Kind::Free)]);
     if rows.fold(0, u64::saturating_add) <= MOST_ROWS {
@@ -77,7 +83,7 @@ fn stretch_around_peak(trace: &Trace) -> Option<(Range<u64>, bool)> {
     let peak =
         trace.pool_summary(outcome::main_pool(trace)?.id).map_or(0, |own| own.peak_allocated.seq);
     let start = peak.saturating_sub(MOST_ROWS / 2).min(trace.end_seq().saturating_sub(MOST_ROWS));
-    let start = start.max(trace.detail_begins().unwrap_or(0));
+    let start = start.max(trace.detail_begins().unwrap_or(0)).max(first_seq);
     let seqs = start..start.saturating_add(MOST_ROWS);
     Some((seqs.clone(), seqs.contains(&peak)))
 }

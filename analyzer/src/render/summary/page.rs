@@ -22,6 +22,11 @@ pub fn page(summary: &TraceSummary, filters: &str) -> String {
         summary.pools.iter().filter(|p| p.peak_allocated_bytes.is_some()).collect();
     used.sort_by_key(|pool| Some(&pool.name) != summary.main_pool.as_ref());
     for pool in used {
+        if pool.is_prelude && summary.pools.len() > 1 {
+            let note = pool.caveat.unwrap_or_default();
+            parts.push(fields([("Pool", pool.name.clone()), ("Note", note.to_owned())]));
+            continue;
+        }
         parts.push(facts(pool));
         parts.extend((!pool.phases.is_empty()).then(|| phases(&pool.phases)));
         if !pool.request_sizes.is_empty() {

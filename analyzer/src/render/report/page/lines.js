@@ -125,6 +125,10 @@ export function drawLine(pen, plot, line, scale, style) {
 /** False if a line has so few points that what joins them is mostly a guess. @param {Line} line */
 export const isDense = (line) => line.points.length >= 10;
 
+/** True if a line on the same axis would leave little to see of `bytes`.
+ * @param {Line} line @param {number} bytes */
+export const flattens = (line, bytes) => line.points.some((point) => point[1] > 4 * bytes);
+
 /** With one more on each side. @param {Line} line @param {Viewport} viewport */
 function pointsInView({ points }, { from, to }) {
   const xs = points.map((point) => point[0]);
@@ -150,7 +154,7 @@ export function readLines(lines, x) {
 export function lineChart(viewport, lines, landmarks, heading = (x) => viewport.label(x)) {
   const lanes = landmarks ? lanesOf(landmarks) : [];
   const { canvas } = new Plot(viewport, {
-    name: `Chart of ${lines.map((line) => line.name).join(", ")}`,
+    name: `Chart of ${lines.flatMap((line) => (line.points.length ? line.name : [])).join(", ")}`,
     height: landmarks ? 340 : 220,
     draw(pen, plot) {
       const scale = plot.sizeAxis(
@@ -177,7 +181,11 @@ export function lineChart(viewport, lines, landmarks, heading = (x) => viewport.
   return el(
     "div",
     {},
-    legend(lines.map((line, i) => [stroke(i).sign, stroke(i).color, line.name])),
+    legend(
+      lines.flatMap((line, i) =>
+        line.points.length ? [[stroke(i).sign, stroke(i).color, line.name]] : [],
+      ),
+    ),
     canvas,
   );
 }

@@ -2,7 +2,7 @@
 
 import { button, el, note, section, withCode } from "./dom.js";
 import { capitalized, count, counted, sentence, size, time } from "./format.js";
-import { lineChart } from "./lines.js";
+import { flattens, lineChart } from "./lines.js";
 import { siteCell } from "./moment.js";
 import { table } from "./table.js";
 import { Viewport } from "./viewport.js";
@@ -127,6 +127,11 @@ export function trendSection({ trend, trend_figures: figures }) {
     line("reserved", "reserved_bytes"),
     line(system ?? "", "system_bytes"),
   ];
+  const highest = rows.reduce(
+    (most, row) => Math.max(most, row.reserved_bytes ?? row.peak_bytes),
+    0,
+  );
+  if (trend.verdict !== "POSSIBLE_ALLOCATOR_RETENTION" && flattens(lines[2], highest)) lines.pop();
   const viewport = new Viewport("seq", 0, rows.length - 1, `${capitalized(point)}, counted from 0`);
   const heading = (/** @type {number} */ index) => `${capitalized(point)} ${rows[index].label}`;
   const verdict = capitalized(trend.verdict.toLowerCase().replaceAll("_", " "));
@@ -134,13 +139,7 @@ export function trendSection({ trend, trend_figures: figures }) {
     "trend",
     "Trend",
     el("p", {}, el("b", {}, `${verdict}. `), trend.reason),
-    rows.length > 0 &&
-      lineChart(
-        viewport,
-        lines.filter((own) => own.points.length > 0),
-        null,
-        heading,
-      ),
+    rows.length > 0 && lineChart(viewport, lines, null, heading),
     ...trend.advice.map((advice) => el("p", {}, ...withCode(advice))),
     facts.length > 0 &&
       el("details", {}, el("summary", {}, "The figures behind the verdict"), factList(facts)),

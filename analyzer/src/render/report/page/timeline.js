@@ -3,7 +3,7 @@
 import { Pyramid } from "./detail.js";
 import { button, choice, el, legend, note, section } from "./dom.js";
 import { count, sentence, size } from "./format.js";
-import { isDense, lineChart, stackedChart } from "./lines.js";
+import { flattens, isDense, lineChart, stackedChart } from "./lines.js";
 import { capacityOf, entryAt, pairedChart } from "./paired.js";
 import { Plot } from "./plot.js";
 import { Viewport } from "./viewport.js";
@@ -127,7 +127,11 @@ export function timelineSection(view, source, choices, pick) {
   const [smallest, largest] = view.charts[0].request_range_bytes ?? [1, 1];
   const look = {
     log: choices.log ?? largest > smallest * 1000,
-    samples: choices.samples ?? view.charts[0].samples.some(isDense),
+    samples:
+      choices.samples ??
+      view.charts[0].samples.some(
+        (line) => isDense(line) && !flattens(line, view.charts[0].peak?.bytes ?? 0),
+      ),
   };
   const [body, zooming, sampling] = [el("div"), el("span"), el("span")];
   let redraw = () => {};

@@ -68,8 +68,11 @@ class Cursor:
         return Totals(self.number(), self.number(), self.maybe())
 
     def varint(self) -> int:
-        low = self.fixed()
-        return low if low < 128 else low - 128 + (self.varint() << 7)
+        first = self.fixed()
+        if first == 0:
+            return self.fixed(8)
+        width = (first & -first).bit_length()
+        return (first + (self.fixed(width - 1) << 8)) >> width
 
     def difference(self) -> int:
         zigzag = self.varint()

@@ -94,7 +94,7 @@ impl<'a> Dice<'a> {
         let (removed, inserted) = match self.below(8) {
             // The largest number in each of the format's two codings.
             0 => (1, [&[253][..], &[255; 8]].concat()),
-            1 => (1, [&[255; 9][..], &[1]].concat()),
+            1 => (1, [&[0][..], &[255; 8]].concat()),
             2 => (self.byte().into(), Vec::new()),
             _ => (1, vec![self.byte() >> self.below(8)]),
         };

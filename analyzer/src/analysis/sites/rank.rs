@@ -128,9 +128,13 @@ pub(super) fn method(frame: &Frame) -> Option<(String, bool)> {
     Some((owner.to_owned(), allocates))
 }
 
-/// True for the frames of our own Rust allocator, which are no part of the program.
+/// True for the frames of our own Rust allocator and C header, which are no part of the program.
 pub(super) fn is_recorder(frame: &Frame) -> bool {
-    frame.function.as_deref().is_some_and(|name| owner(name).starts_with("poolscope_recorder::"))
+    let in_header = frame.file.as_deref().is_some_and(|file| base_name(file) == "poolscope.h");
+    let is_ours = |name| owner(name).starts_with("poolscope_recorder::");
+    // Without debug information, the header's functions are known only by their names.
+    in_header
+        || frame.function.as_deref().is_some_and(|name| is_ours(name) || name == "poolscope_report")
 }
 
 pub(super) fn is_runtime_module(path: &str) -> bool {

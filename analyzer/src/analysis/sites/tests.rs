@@ -82,6 +82,7 @@ fn the_users_native_line_comes_before_runtimes_and_wrappers() {
         "load|/src/main.c|/bin/app",
     ];
     assert_site(&c, "load (main.c:7)");
+    assert_site(&["poolscope_report|/src/poolscope.h|/bin/app", c[2]], "load (main.c:7)");
     assert_site(&c[..2], "sqlite3_open (libsqlite3.so.0)");
 }
 

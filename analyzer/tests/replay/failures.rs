@@ -341,6 +341,17 @@ fn a_cache_that_was_not_emptied_is_not_called_pinned() {
 }
 
 #[test]
+fn a_failure_without_a_stream_may_use_any_free_block() {
+    let mut job = Job::run("default", 1000, |job| {
+        pin_segments(job, 8);
+        job.take(300);
+    });
+    job.events.last_mut().unwrap().stream = None;
+    let (report, _) = why(&job.trace(Form::Snapshot), &Request::default());
+    assert_eq!(report.ooms[0].account.largest_usable_free_bytes, Some(96 * MIB));
+}
+
+#[test]
 fn a_trace_without_segments_is_explained_too() {
     let job = Job::run("default", 1000, |job| {
         pin_segments(job, 8);

@@ -130,11 +130,11 @@ pub(super) fn method(frame: &Frame) -> Option<(String, bool)> {
 
 /// True for the frames of our own Rust allocator and C header, which are no part of the program.
 pub(super) fn is_recorder(frame: &Frame) -> bool {
-    let in_header = frame.file.as_deref().is_some_and(|file| base_name(file) == "poolscope.h");
-    let is_ours = |name| owner(name).starts_with("poolscope_recorder::");
-    // Without debug information, the header's functions are known only by their names.
-    in_header
-        || frame.function.as_deref().is_some_and(|name| is_ours(name) || name == "poolscope_report")
+    let is_ours = |name: &str| {
+        owner(name).starts_with("poolscope_recorder::")
+            || name.starts_with("poolscope_") && !name.contains("::")
+    };
+    frame.function.as_deref().is_some_and(is_ours)
 }
 
 pub(super) fn is_runtime_module(path: &str) -> bool {

@@ -110,9 +110,12 @@ impl<'a> Accountant<'a> {
             reserved_bytes: totals.reserved_bytes,
             largest_free_bytes: layout.as_ref().map(Layout::largest_free_bytes),
             largest_usable_free_bytes: layout.as_ref().zip(event).map(|(layout, event)| {
-                let lane = (event.stream, event.private_pool);
+                // An event without a stream may have been on any.
+                let is_own = |stream: Option<u64>| event.stream.is_none() || stream == event.stream;
                 let mut free = layout.free_blocks().into_iter();
-                let own = free.find(|(segment, _)| (segment.stream, segment.private_pool) == lane);
+                let own = free.find(|(segment, _)| {
+                    is_own(segment.stream) && segment.private_pool == event.private_pool
+                });
                 own.map_or(0, |(_, block)| block.size_bytes)
             }),
             unlisted_bytes: state.as_ref().map(|state| state.unlisted_bytes),

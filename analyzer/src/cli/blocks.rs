@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use super::arguments::most_rows;
 use super::context::{Choice, Context};
 use crate::analysis::blocks::{Blocks, Map, Options};
 use crate::analysis::moment::Moment;
@@ -33,8 +34,7 @@ enum List {
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// A trace, a run directory, a PyTorch snapshot or a profiler trace
-    #[arg(value_name = "INPUT")]
-    path: PathBuf,
+    input: PathBuf,
     /// peak, end, oom, a sequence id, a time, step:N, phase:NAME or a mark
     #[arg(long, value_name = "MOMENT", default_value = "peak")]
     at: Moment,
@@ -61,11 +61,11 @@ pub struct Args {
 
 pub fn run(args: &Args, context: &Context) -> Result<()> {
     args.output.as_deref().map(ImageFormat::of).transpose()?;
-    let trace = context.open(&args.path, &args.choice)?;
+    let trace = context.open(&args.input, &args.choice)?;
     let pool = context.pool(&trace, &args.choice)?;
     let at = args.at.resolve(&trace, pool)?;
     let options = Options {
-        limit: if args.limit == 0 { usize::MAX } else { args.limit },
+        limit: most_rows(args.limit),
         list_all_free: args.list == Some(List::Free),
         list_all_blocks: args.list == Some(List::All),
         selection: Selection::new(&trace, &args.filters)?,

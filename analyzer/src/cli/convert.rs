@@ -21,8 +21,7 @@ The copy holds the names of native frames, so it can be read on another machine.
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// A trace, a run directory, or a file of any format that poolscope imports
-    #[arg(value_name = "INPUT")]
-    path: PathBuf,
+    input: PathBuf,
     /// The new trace; - for standard output
     #[arg(short, long, value_name = "FILE.pscope")]
     output: PathBuf,
@@ -41,9 +40,9 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
         return Err(Error::usage("a trace is not text", "name a file with -o, or redirect it"));
     }
     // A bad output is refused before a long import.
-    context.expand(&[&args.path])?;
+    context.expand(&[&args.input])?;
     let mut output = context.create_private(&args.output)?;
-    let trace = context.open(&args.path, &args.choice)?;
+    let trace = context.open(&args.input, &args.choice)?;
 
     let mut copy = context.with_progress("Selecting", |_| {
         TraceCopy::plan(&trace, &args.filters, args.choice.pool.as_deref())

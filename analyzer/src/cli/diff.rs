@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::arguments::most_rows;
 use super::context::{Choice, Context};
 use crate::analysis::diff::{Diff, Request};
 use crate::analysis::moment::Moment;
@@ -67,7 +68,7 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
         at: args.at.clone(),
         filters: args.filters.clone(),
         only_given_pools: args.choice.pool.is_some(),
-        limit: if args.limit == 0 { usize::MAX } else { args.limit },
+        limit: most_rows(args.limit),
     };
     let diff = context.with_progress("Comparing", |progress| {
         Diff::of((&before, before_pool), (&after, after_pool), &request, progress)

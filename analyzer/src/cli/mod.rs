@@ -1,5 +1,6 @@
 //! The command line: a thin layer over the library, with a module for each command.
 
+mod arguments;
 mod blocks;
 mod check;
 mod context;

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
+use super::arguments::extension;
 use super::context::{Choice, Context};
 use crate::analysis::summary::{Request, Runs, TraceSummary};
 use crate::render::summary::{outlier, page, runs_table, unexplained_rss};
@@ -57,8 +58,7 @@ enum Form {
 
 impl Args {
     fn form(&self) -> Form {
-        let extension = self.output.extension().map(|name| name.to_string_lossy().to_lowercase());
-        match (self.format, extension.as_deref()) {
+        match (self.format, extension(&self.output).as_deref()) {
             _ if self.json => Form::Json,
             (Some(format), _) => Form::Table(format),
             (_, Some("json")) => Form::Json,

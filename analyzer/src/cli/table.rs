@@ -5,6 +5,7 @@ use std::path::PathBuf;
 
 use poolscope_schema::Kind;
 
+use super::arguments::extension;
 use super::context::{Choice, Context};
 use crate::render::table::{Column, EventTable, Separator, samples_table};
 use crate::render::text::Format;
@@ -44,8 +45,7 @@ pub struct Args {
 
 impl Args {
     fn separator(&self) -> Separator {
-        let extension = self.output.extension().map(|name| name.to_string_lossy().to_lowercase());
-        match (self.format, extension.as_deref()) {
+        match (self.format, extension(&self.output).as_deref()) {
             (Some(separator), _) => separator,
             (_, Some("tsv")) => Separator::Tab,
             (_, Some("csv")) => Separator::Comma,

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::arguments::most_rows;
 use super::context::{Choice, Context};
 use crate::Result;
 use crate::analysis::moment::Moment;
@@ -14,10 +15,10 @@ const TEXT_ROWS: usize = 10;
 
 const EXAMPLES: &str = "\
 Examples:
-  poolscope top snapshot.pickle               who holds the memory at the peak
-  poolscope top run/ --at end                 what was never freed
-  poolscope top run/ --since step:10          what grew from the end of step 10 on
-  poolscope top run/ --by phase --size 1MiB.. the large blocks, by the phase that made them
+   poolscope top snapshot.pickle               who holds the memory at the peak
+   poolscope top run/ --at end                 what was never freed
+   poolscope top run/ --since step:10          what grew from the end of step 10 on
+  poolscope top run/ --by phase --size 1MiB..  the large blocks, by the phase that made them
 
 Filters select blocks by the event that allocated them.";
 
@@ -25,8 +26,7 @@ Filters select blocks by the event that allocated them.";
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// A trace, a run directory, a PyTorch snapshot or a profiler trace
-    #[arg(value_name = "INPUT")]
-    path: PathBuf,
+    input: PathBuf,
     /// peak, end, oom, a sequence id, a time, step:N, phase:NAME or a mark [default: peak, or end
     /// with --since]
     #[arg(long, value_name = "MOMENT")]
@@ -56,7 +56,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<()> {
-    let trace = context.open(&args.path, &args.choice)?;
+    let trace = context.open(&args.input, &args.choice)?;
     let pool = context.pool(&trace, &args.choice)?;
     let usual = if args.since.is_some() { Moment::End } else { Moment::Peak };
     let limit = args.limit.unwrap_or(if args.json { 0 } else { TEXT_ROWS });
@@ -65,7 +65,7 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
         since: args.since.clone(),
         by: args.by,
         selection: Selection::new(&trace, &args.filters)?,
-        limit: if limit == 0 { usize::MAX } else { limit },
+        limit: most_rows(limit),
     };
     let top = context.with_progress("Following blocks", |_| Top::of(&trace, pool, &request))?;
     top.remarks.iter().for_each(|remark| context.remark(remark));

@@ -14,7 +14,8 @@ use poolscope::replay::caching::Settings;
 use poolscope::schema::record::MAGIC;
 use poolscope::units;
 
-pub use commands::{Bench, COMMANDS};
+use commands::Bench;
+pub use commands::COMMANDS;
 use dice::Dice;
 
 /// Declares the entry point of the target of this name.

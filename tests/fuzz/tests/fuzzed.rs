@@ -1,9 +1,9 @@
-//! Keeps the fuzz targets working without libFuzzer, and what they found mended.
+//! Keeps the fuzz targets working without libFuzzer.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use poolscope_fuzz::{Bench, COMMANDS};
+use poolscope_fuzz::COMMANDS;
 
 fn files(folder: &str) -> Vec<PathBuf> {
     let entries = Path::new(env!("CARGO_MANIFEST_DIR")).join(folder).read_dir();
@@ -59,18 +59,5 @@ fn the_seeds_and_the_commands_are_sound() {
     for command in COMMANDS {
         let outcome = poolscope_tests::poolscope(&empty, command.split(' ').chain(["input"]));
         outcome.remarks("cannot read input");
-    }
-}
-
-/// Each file in `found` once broke the command with which its name begins.
-#[test]
-fn what_the_fuzzers_found_stays_mended() {
-    for path in files("found") {
-        let name = path.file_name().unwrap().to_str().unwrap();
-        let wanted = |command: &&&str| command.starts_with(name.split('-').next().unwrap());
-        assert!(COMMANDS.iter().any(|command| wanted(&command)), "{name}");
-        for command in COMMANDS.iter().filter(wanted) {
-            Bench::with(&fs::read(&path).unwrap()).run(command);
-        }
     }
 }

@@ -15,9 +15,9 @@ const TEXT_ROWS: usize = 10;
 
 const EXAMPLES: &str = "\
 Examples:
-   poolscope top snapshot.pickle               who holds the memory at the peak
-   poolscope top run/ --at end                 what was never freed
-   poolscope top run/ --since step:10          what grew from the end of step 10 on
+  poolscope top snapshot.pickle                who holds the memory at the peak
+  poolscope top run/ --at end                  what was never freed
+  poolscope top run/ --since step:10           what grew from the end of step 10 on
   poolscope top run/ --by phase --size 1MiB..  the large blocks, by the phase that made them
 
 Filters select blocks by the event that allocated them.";

@@ -38,6 +38,7 @@ static CONSTRUCTOR: extern "C" fn() = {
         {
             sys::unnoticed(|| {
                 endings::resolve();
+                sys::find_kernel_clock();
                 current::set_handlers();
             });
             agent::notice_python(&thread);

@@ -5,10 +5,12 @@
 
 #[cfg(target_arch = "x86_64")]
 mod cfi;
+mod memo;
 mod modules;
 pub mod python;
 mod unwind;
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -19,8 +21,9 @@ use poolscope_schema::{Body, StackId};
 use crate::Stacks;
 use crate::sys::thread::Entered;
 use crate::sys::{self, Mapping};
+use memo::Memo;
 use python::Walk;
-use unwind::Frames;
+use unwind::{Frames, Start};
 
 /// The mean number of bytes allocated between sampled stacks.
 const INTERVAL_BYTES: u64 = 64 << 10;
@@ -38,6 +41,8 @@ pub struct StackTable {
     mode: Stacks,
     /// Open addressing. An entry is the top of a stack's or Python frame's hash, and its id plus one.
     entries: Option<Mapping>,
+    /// Only where every allocation has a stack: sampled ones are too far apart to gain by it.
+    memo: Option<Memo>,
     count: AtomicU32,
     python_count: AtomicU32,
     /// The id of [`StackTable::caller`] plus one, and its frames.
@@ -57,6 +62,7 @@ impl StackTable {
         StackTable {
             mode: if entries.is_some() { mode } else { Stacks::Off },
             entries,
+            memo: (mode == Stacks::All).then(Memo::new).flatten(),
             count: AtomicU32::new(0),
             python_count: AtomicU32::new(0),
             caller: AtomicU32::new(0),
@@ -112,17 +118,31 @@ impl StackTable {
     /// A new one is first handed to `write`.
     #[inline(always)]
     pub fn capture(&self, thread: &Entered, walk: Option<&Walk>, write: Write) -> Option<StackId> {
-        let mut frames = Frames::new();
-        frames.capture(thread, walk.map_or(0..0, Walk::evaluator));
-        let hash = walk.map_or(frames.hash(), |walk| walk.hash(frames.hash()));
-        self.number(hash, || self.introduce(&frames, walk, false, write)).map(StackId)
+        let start = Start::here(walk.map_or(0..0, Walk::evaluator));
+        let recalled = self.memo.as_ref().and_then(|memo| start.recall(thread, memo));
+        let (native, is_whole) =
+            recalled.map_or_else(|| hash_of(thread, &start), |hash| (hash, true));
+        let is_new = Cell::new(false);
+        let id = self.number(walk.map_or(native, |walk| walk.hash(native)), || {
+            is_new.set(true);
+            self.introduce(Some((thread, &start)), walk, false, write)
+        });
+        // Many stacks are seen only once, and would fill the memo.
+        if recalled.is_none()
+            && is_whole
+            && !is_new.get()
+            && let Some(memo) = self.memo.as_ref().filter(|memo| !memo.is_full())
+        {
+            sys::unnoticed(|| start.remember(thread, memo));
+        }
+        id.map(StackId)
     }
 
     /// A Python stack alone. If it `is_called`, the caller's frames are outside its own.
     pub fn capture_python(&self, walk: &Walk, is_called: bool, write: Write) -> Option<StackId> {
         self.entries.as_ref()?;
         let outer = if is_called { self.caller.load(Relaxed) } else { 0 };
-        let introduce = || self.introduce(&Frames::new(), Some(walk), is_called, write);
+        let introduce = || self.introduce(None, Some(walk), is_called, write);
         self.number(walk.hash(u64::from(outer) << 1), introduce).map(StackId)
     }
 
@@ -170,12 +190,14 @@ impl StackTable {
     #[cold]
     fn introduce(
         &self,
-        frames: &Frames,
+        native: Option<(&Entered, &Start)>,
         walk: Option<&Walk>,
         is_called: bool,
         write: Write,
     ) -> Option<u32> {
         announce(&self.count, MAX_STACKS, "stacks", write, |id| {
+            let mut frames = Frames::new();
+            native.into_iter().for_each(|(thread, start)| frames.capture(thread, start));
             let (mut places, mut truncated) = (Vec::new(), frames.truncated);
             for (module, address) in frames.iter() {
                 let announced = &self.announced[module.note.id as usize];
@@ -211,6 +233,14 @@ impl StackTable {
             announce(&self.python_count, MAX_PYTHON_FRAMES, "Python lines", write, note)
         })
     }
+}
+
+/// The hash of a stack's native frames, and whether none is missing.
+#[inline(never)]
+fn hash_of(thread: &Entered, start: &Start) -> (u64, bool) {
+    let mut frames = Frames::new();
+    frames.capture(thread, start);
+    (frames.hash(), !frames.truncated)
 }
 
 /// Takes the next id from `count`, and writes the note that gives it its meaning.

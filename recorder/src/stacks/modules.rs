@@ -42,7 +42,7 @@ pub struct Module {
     build_id_offset: Option<usize>,
     name: Vec<u8>,
     /// The executable, or the module that this code is in.
-    is_permanent: bool,
+    pub is_permanent: bool,
     /// The preload library, whose frames are left out.
     pub is_recorder: bool,
 }

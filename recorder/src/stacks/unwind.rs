@@ -4,13 +4,105 @@
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
+use super::memo::{Memo, Path, Tagged};
 use super::modules::{self, Module};
 use crate::sys;
 use crate::sys::thread::Entered;
 
 const MAX_FRAMES: usize = 128;
 const ADDRESS_BITS: u32 = 48;
+
+/// Where a walk begins: in a function that is still running.
+#[derive(Default)]
+pub struct Start {
+    address: usize,
+    stack_pointer: usize,
+    frame_pointer: usize,
+    /// The walk ends when it comes to code in here.
+    end: Range<usize>,
+}
+
+#[cfg(target_arch = "x86_64")]
+impl Start {
+    /// Stands for the first `rbp`, among the places of a stack's words.
+    const REGISTER: usize = u16::MAX as usize;
+
+    #[inline(always)]
+    pub fn here(end: Range<usize>) -> Start {
+        let (address, stack_pointer, frame_pointer): (usize, usize, usize);
+        // SAFETY: this only copies registers.
+        unsafe {
+            std::arch::asm!(
+                "lea rax, [rip]", "mov rcx, rsp", "mov rdx, rbp",
+                out("rax") address, out("rcx") stack_pointer, out("rdx") frame_pointer,
+                options(nomem, preserves_flags),
+            );
+        }
+        Start { address: address - 1, stack_pointer, frame_pointer, end }
+    }
+
+    #[inline(always)]
+    fn key(&self) -> u64 {
+        sys::mix((self.stack_pointer ^ (self.address ^ self.end.start).rotate_left(32)) as u64)
+    }
+
+    /// The hash of this stack's frames, if `memo` has it.
+    #[inline(always)]
+    pub fn recall(&self, thread: &Entered, memo: &Memo) -> Option<u64> {
+        let words = Stack::new(thread, self.stack_pointer).known_words();
+        let read = |index: usize| {
+            let word = words.get(index).map(|word| word.load(Relaxed));
+            word.or((index == Start::REGISTER).then_some(self.frame_pointer))
+        };
+        let is_loaded =
+            |at: Tagged| modules::by_id(at.tag()).is_some_and(|module| module.is_at(at.value()));
+        memo.recall(self.key(), read, is_loaded)
+    }
+
+    /// Walks this stack for `memo`. `None` if it cannot be kept.
+    #[cold]
+    pub fn remember(&self, thread: &Entered, memo: &Memo) -> Option<()> {
+        let (mut frames, mut words, mut modules) = (Frames::new(), Vec::new(), Vec::new());
+        let depends_on = |(at, value): (usize, usize)| {
+            let index = at.checked_sub(self.stack_pointer).map(|offset| offset / 8);
+            words.push(Tagged::new(
+                index.map_or(Some(Start::REGISTER), |index| {
+                    (index < Start::REGISTER).then_some(index)
+                })?,
+                value,
+            )?);
+            Some(())
+        };
+        let enters = |module: &Module, address| {
+            let id = module.note.id as usize;
+            if !module.is_permanent && !modules.iter().any(|other: &Tagged| other.tag() == id) {
+                modules.push(Tagged::new(id, address)?);
+            }
+            Some(())
+        };
+        frames.walk(thread, self, depends_on, enters)?;
+        frames.truncated = false;
+        memo.remember(self.key(), &Path { words, modules }, frames.hash())
+    }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+impl Start {
+    pub fn here(_: Range<usize>) -> Start {
+        Start::default()
+    }
+
+    pub fn recall(&self, _: &Entered, _: &Memo) -> Option<u64> {
+        None
+    }
+
+    pub fn remember(&self, _: &Entered, _: &Memo) -> Option<()> {
+        None
+    }
+}
 
 pub struct Frames {
     /// Innermost first: an address inside a call instruction, with its module's id above it.
@@ -58,36 +150,28 @@ impl Frames {
         self.places().iter().filter_map(split)
     }
 
-    /// Follows cached rules, at a few nanoseconds a frame, until it comes to code in `end`.
+    /// Follows cached rules, at a few nanoseconds a frame.
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
-    pub fn capture(&mut self, thread: &Entered, end: Range<usize>) {
-        let (address, stack_pointer, frame_pointer): (usize, usize, usize);
-        // SAFETY: this only copies registers.
-        unsafe {
-            std::arch::asm!(
-                "lea rax, [rip]", "mov rcx, rsp", "mov rdx, rbp",
-                out("rax") address, out("rcx") stack_pointer, out("rdx") frame_pointer,
-                options(nomem, preserves_flags),
-            );
-        }
-        self.truncated = self
-            .walk(Stack::new(thread, stack_pointer), address - 1, stack_pointer, frame_pointer, end)
-            .is_none();
+    pub fn capture(&mut self, thread: &Entered, start: &Start) {
+        self.truncated = self.walk(thread, start, |_| Some(()), |_, _| Some(())).is_none();
     }
 
-    /// `None` if it stopped before the outermost frame.
+    /// `None` if it stopped before the outermost frame. It shows each word that it depends on, by
+    /// its address (0 for the first `rbp`), and each module that it enters.
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     fn walk(
         &mut self,
-        mut stack: Stack,
-        mut address: usize,
-        mut stack_pointer: usize,
-        mut frame_pointer: usize,
-        end: Range<usize>,
+        thread: &Entered,
+        start: &Start,
+        mut depends_on: impl FnMut((usize, usize)) -> Option<()>,
+        mut enters: impl FnMut(&Module, usize) -> Option<()>,
     ) -> Option<()> {
         use super::cfi::{self, Base};
+        let Start { mut address, mut stack_pointer, .. } = *start;
+        let (mut stack, mut frame_pointer) =
+            (Stack::new(thread, stack_pointer), (0, start.frame_pointer));
         let (mut checked, mut is_recorder) = (usize::MAX, false);
         loop {
             let mut rule = cfi::cached(address).or_else(|| cfi::look_up(address))?;
@@ -95,15 +179,19 @@ impl Frames {
                 if !modules::by_id(rule.module()).is_some_and(|module| module.is_at(address)) {
                     rule = cfi::look_up(address)?;
                 }
-                (checked, is_recorder) =
-                    (rule.module(), modules::by_id(rule.module())?.is_recorder);
+                let module = modules::by_id(rule.module())?;
+                enters(module, address)?;
+                (checked, is_recorder) = (rule.module(), module.is_recorder);
             }
             if !is_recorder && !self.push(checked, address) {
                 return None;
             }
             let canonical = match rule.base() {
                 Base::StackPointer => stack_pointer.wrapping_add_signed(rule.offset()),
-                Base::FramePointer => frame_pointer.wrapping_add_signed(rule.offset()),
+                Base::FramePointer => {
+                    depends_on(frame_pointer)?;
+                    frame_pointer.1.wrapping_add_signed(rule.offset())
+                }
                 Base::End => return Some(()),
                 Base::Unknown => return None,
             };
@@ -111,22 +199,23 @@ impl Frames {
                 return None;
             }
             if rule.saved_frame_pointer() != 0 {
-                frame_pointer =
-                    stack.read(canonical.wrapping_add_signed(rule.saved_frame_pointer()))?;
+                let saved = canonical.wrapping_add_signed(rule.saved_frame_pointer());
+                frame_pointer = (saved, stack.read(saved)?);
             }
             stack_pointer = canonical;
-            // A return address is past its call, and may belong to the next line or function.
-            match stack.read(canonical.wrapping_sub(8))? {
-                0 | 1 => return Some(()),
-                after_call if end.contains(&after_call) => return Some(()),
-                after_call => address = after_call - 1,
+            let after_call = stack.read(canonical.wrapping_sub(8))?;
+            depends_on((canonical - 8, after_call))?;
+            if after_call <= 1 || start.end.contains(&after_call) {
+                return Some(());
             }
+            // A return address is past its call, and may belong to the next line or function.
+            address = after_call - 1;
         }
     }
 
     /// Elsewhere the C++ runtime's unwinder does the work, at about a microsecond a frame.
     #[cfg(not(target_arch = "x86_64"))]
-    pub fn capture(&mut self, _: &Entered, _: Range<usize>) {
+    pub fn capture(&mut self, _: &Entered, _: &Start) {
         self.capture_with_runtime();
     }
 
@@ -195,6 +284,14 @@ impl<'a> Stack<'a> {
         is_readable.then(|| unsafe { (address as *const usize).read_volatile() })
     }
 
+    /// The words that are known to be readable, as far as a memo can name them.
+    #[inline(always)]
+    fn known_words(&self) -> &'a [AtomicUsize] {
+        let count = ((self.end - self.start) / 8).min(Start::REGISTER);
+        // SAFETY: as in `read`. They are only loaded, and are this thread's while it is in here.
+        unsafe { std::slice::from_raw_parts(self.start as *const AtomicUsize, count) }
+    }
+
     #[cold]
     fn extend(&mut self, address: usize) -> bool {
         // With a `how` that means nothing, this call reads the set and then refuses, changing nothing.
@@ -239,10 +336,16 @@ mod tests {
     #[test]
     fn cached_rules_find_the_frames_that_the_runtime_finds() {
         modules::prepare();
+        let memo = Memo::new().unwrap();
         for depth in [0, 1, 7, 30, 7] {
             descend(depth, &|| {
                 let (mut fast, mut slow) = (Frames::new(), Frames::new());
-                fast.capture(&Entered::new().unwrap(), 0..0);
+                let (thread, start) = (Entered::new().unwrap(), Start::here(0..0));
+                fast.capture(&thread, &start);
+                if start.recall(&thread, &memo).is_none() {
+                    start.remember(&thread, &memo).unwrap();
+                }
+                assert_eq!(start.recall(&thread, &memo), Some(fast.hash()));
                 slow.capture_with_runtime();
                 // Each starts inside itself; from this closure's caller on they must agree.
                 assert!(!fast.truncated && fast.count > depth + 2);
@@ -256,7 +359,7 @@ mod tests {
         modules::prepare();
         descend(MAX_FRAMES, &|| {
             let mut frames = Frames::new();
-            frames.capture(&Entered::new().unwrap(), 0..0);
+            frames.capture(&Entered::new().unwrap(), &Start::here(0..0));
             assert_eq!((frames.count, frames.truncated), (MAX_FRAMES, true));
         });
     }

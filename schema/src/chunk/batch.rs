@@ -42,7 +42,7 @@ impl Correction {
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Batch {
     pub(super) first_seq: u64,
-    pub(super) shapes: Vec<Shape>,
+    pub(crate) shapes: Vec<Shape>,
     pub(super) codes: Vec<u16>,
     /// Each pool that has events here, with its totals before them.
     pub(super) opening: Vec<(PoolId, Totals)>,

@@ -124,36 +124,27 @@ impl BatchBuilder {
         })
     }
 
-    /// The sealer's fast path: adds events of `pool` that move only its allocated total, and whose
-    /// run columns all equal those of the event before. `next` is given the shapes, which it may
-    /// add to, and that total, which it must move. It returns a code and an address.
+    /// The sealer's fast path: adds events of `pool` that move only its allocated total, and that
+    /// differ from the event before in no run column but thread and stack. `next` sets those, may
+    /// add to the shapes, and must move that total. It returns a code and an address.
     #[inline(always)]
     pub(crate) fn extend_alike(
         &mut self,
         pool: PoolId,
-        mut next: impl FnMut(&mut Vec<Shape>, &mut u64) -> Option<(u16, u64)>,
+        mut next: impl FnMut(&mut Batch, usize, &mut u64) -> Option<(u16, u64)>,
     ) {
         // Locals, so that their lengths can stay in registers.
         let (mut codes, mut addresses) =
             (take(&mut self.batch.codes), take(&mut self.batch.addresses));
         let mut allocated_bytes = self.totals[pool.index()].allocated_bytes;
         while codes.len() < MAX_EVENTS
-            && let Some((code, address)) = next(&mut self.batch.shapes, &mut allocated_bytes)
+            && let Some((code, address)) = next(&mut self.batch, codes.len(), &mut allocated_bytes)
         {
             codes.push(code);
             addresses.push(address);
         }
         (self.batch.codes, self.batch.addresses) = (codes, addresses);
         self.totals[pool.index()].allocated_bytes = allocated_bytes;
-    }
-
-    /// Sets the thread and stack of the events that [`Self::extend_alike`] adds next. At least one
-    /// must follow.
-    #[inline]
-    pub(crate) fn set_origin(&mut self, thread: u32, stack: Option<crate::StackId>) {
-        let index = self.len();
-        self.batch.thread.set(index, Some(u64::from(thread)));
-        self.batch.stack.set(index, stack.map(|stack| u64::from(stack.0)));
     }
 
     /// Starts the next batch.

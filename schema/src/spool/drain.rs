@@ -171,8 +171,10 @@ impl Drain {
                 self.position += 1;
                 continue;
             };
-            if slot.is_compact() && !self.builder.is_full() {
-                self.compact(slot, None, source, end);
+            if !self.builder.is_full()
+                && let Some((slot, stack)) = heap_event(slot, source, self.position)
+            {
+                self.compact(slot, stack, source, end);
                 continue;
             }
             let control = slot.as_control();
@@ -232,7 +234,7 @@ impl Drain {
     /// A record's control slot is written last, so the slots behind it are there, even past `end`.
     fn control(&mut self, control: Control, source: &impl Source, end: u64) {
         match control {
-            Control::Void => {}
+            Control::Void | Control::Stack(_) => {}
             Control::Tick { time_us } => self.advance_clock(time_us),
             Control::Reserved { pool, change, late } => {
                 let totals = self.totals(pool);
@@ -243,11 +245,6 @@ impl Drain {
                     self.builder.set_totals(pool, totals);
                 } else {
                     self.restate(pool, totals);
-                }
-            }
-            Control::Stack(stack) => {
-                if let Some(slot) = source.slot(self.position).filter(Slot::is_compact) {
-                    self.compact(slot, Some(stack), source, self.position + 1);
                 }
             }
             Control::Event { bytes } => match self.payload(bytes, source, end) {
@@ -319,30 +316,40 @@ impl Drain {
         self.plain_pools = 0;
     }
 
-    /// Takes `first`, which is at the position, and the slots up to `end` that are as plain and of
-    /// the same pool and thread.
-    #[inline(always)]
+    /// Takes `first`, which is at the position or behind its stack, and the slots up to `end` that
+    /// are as plain and of the same pool.
+    #[inline(never)]
     fn compact(&mut self, first: Slot, stack: Option<StackId>, source: &impl Source, end: u64) {
         let pool = first.shape().pool;
         let is_counted =
             self.builder.totals(pool).allocated_bytes.checked_add_signed(first.change()).is_some();
         if !is_counted || self.plain_pools >> pool.0 & 1 == 0 {
-            self.position += 1;
+            self.position += 1 + u64::from(stack.is_some());
             return self.compact_slowly(first, stack);
         }
-        self.builder.set_origin(first.thread(), stack);
-        let (codes, mut position) = (&mut self.codes, self.position);
+        // `last` is the event before, unless that had a stack.
+        let (codes, mut position, mut last) = (&mut self.codes, self.position, None);
         self.builder.extend_alike(
             pool,
             #[inline(always)]
-            |shapes, allocated_bytes| {
-                let slot =
-                    source.slot(position).filter(|slot| position < end && slot.is_like(&first))?;
-                *allocated_bytes = allocated_bytes.checked_add_signed(slot.change())?;
+            |batch, index, allocated_bytes| {
+                let mut slot = source.slot(position).filter(|_| position < end)?;
+                if last.is_some_and(|last| slot.is_like(&last)) {
+                    *allocated_bytes = allocated_bytes.checked_add_signed(slot.change())?;
+                } else {
+                    let stack;
+                    (slot, stack) = heap_event(slot, source, position)
+                        .filter(|(slot, _)| slot.shape().pool == pool)?;
+                    *allocated_bytes = allocated_bytes.checked_add_signed(slot.change())?;
+                    batch.thread.set(index, Some(slot.thread().into()));
+                    batch.stack.set(index, stack.map(|stack| stack.0.into()));
+                    position += u64::from(stack.is_some());
+                    last = if stack.is_some() { None } else { Some(slot) };
+                }
                 position += 1;
                 let code = codes
                     .find(slot.shape_key())
-                    .unwrap_or_else(|place| codes.insert(place, slot, shapes));
+                    .unwrap_or_else(|place| codes.insert(place, slot, &mut batch.shapes));
                 Some((code, slot.data))
             },
         );
@@ -414,4 +421,15 @@ impl Drain {
             ..Default::default()
         });
     }
+}
+
+/// The compact event that begins with `slot`, and its stack. A record's first slot is written last,
+/// so the one behind a stack is there.
+#[inline(always)]
+fn heap_event(slot: Slot, source: &impl Source, position: u64) -> Option<(Slot, Option<StackId>)> {
+    if slot.is_compact() {
+        return Some((slot, None));
+    }
+    let Control::Stack(stack) = slot.as_control()? else { return None };
+    Some((source.slot(position.checked_add(1)?).filter(Slot::is_compact)?, Some(stack)))
 }

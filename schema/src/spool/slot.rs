@@ -177,6 +177,7 @@ impl Slot {
     }
 
     /// `None` for other forms, and for control slots of an unknown type.
+    #[inline]
     pub fn as_control(&self) -> Option<Control> {
         let (argument, data) = (self.tag >> 8, self.data);
         Some(match (self.tag >> 2 & 3, self.tag >> 4 & 15) {

@@ -122,26 +122,31 @@ impl Memory {
         if address < 4096 {
             return None;
         }
-        let mut value = MaybeUninit::<T>::uninit();
-        // SAFETY: callers follow live objects by a layout that `Interpreter::with` has checked, and
-        // `Walk::begin` has made sure that they stay. Otherwise the kernel checks the address, and
-        // fills `value` if it reports the full length.
-        unsafe {
-            if self != Memory::Fleeting {
-                return Some((address as *const T).read_unaligned());
-            }
-            let iov_len = size_of::<T>();
-            let to = libc::iovec { iov_base: value.as_mut_ptr().cast(), iov_len };
-            let from = libc::iovec { iov_base: address as *mut _, iov_len };
-            let read =
-                sys::unnoticed(|| libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0));
-            (read == iov_len as isize).then(|| value.assume_init())
+        if self == Memory::Fleeting {
+            return read_through_kernel(address);
         }
+        // SAFETY: callers follow live objects by a layout that `Interpreter::with` has checked, and
+        // `Walk::begin` has made sure that they stay.
+        Some(unsafe { (address as *const T).read_unaligned() })
     }
 
     #[inline(always)]
     fn field(self, object: usize, offset: usize) -> Option<usize> {
         self.read(object.wrapping_add(offset))
+    }
+}
+
+/// `T` is an integer.
+#[cold]
+#[inline(never)]
+fn read_through_kernel<T: Copy>(address: usize) -> Option<T> {
+    let (mut value, iov_len) = (MaybeUninit::<T>::uninit(), size_of::<T>());
+    let to = libc::iovec { iov_base: value.as_mut_ptr().cast(), iov_len };
+    let from = libc::iovec { iov_base: address as *mut _, iov_len };
+    // SAFETY: the kernel checks the address, and has filled `value` if it reports the full length.
+    unsafe {
+        let read = sys::unnoticed(|| libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0));
+        (read == iov_len as isize).then(|| value.assume_init())
     }
 }
 
@@ -178,7 +183,7 @@ impl Walk {
         }
         let mut steps = interpreter.layout.to_frame.iter();
         walk.innermost = steps.try_fold(state, |at, &offset| walk.memory.field(at, offset))?;
-        let is_empty = walk.places().next().is_none();
+        let is_empty = walk.step(&mut { walk.innermost }).is_none();
         (!is_empty).then_some(walk)
     }
 
@@ -190,15 +195,23 @@ impl Walk {
     /// Innermost first, and at most one more than a stack keeps.
     #[inline(always)]
     pub fn places(&self) -> impl Iterator<Item = Place> {
-        let (layout, memory, mut frame) = (self.interpreter.layout, self.memory, self.innermost);
-        let mut hidden = 0;
-        let next = move || loop {
-            let this = frame;
-            frame = memory.field(this, layout.frame_previous)?;
+        let mut frame = self.innermost;
+        std::iter::from_fn(
+            #[inline(always)]
+            move || self.step(&mut frame),
+        )
+        .take(MAX_FRAMES + 1)
+    }
+
+    /// The place of `frame`, or of the next that runs code. It moves `frame` to the one outside it.
+    #[inline(always)]
+    fn step(&self, frame: &mut usize) -> Option<Place> {
+        let (layout, memory) = (self.interpreter.layout, self.memory);
+        for _ in 0..MAX_FRAMES {
+            let this = std::mem::replace(frame, memory.field(*frame, layout.frame_previous)?);
             if let Some(owner) = layout.frame_owner
                 && memory.read::<u8>(this.wrapping_add(owner))? >= 3
             {
-                hidden = Some(hidden + 1).filter(|&count| count < 4 * MAX_FRAMES)?;
                 continue;
             }
             // From 3.14 the reference has a tag in its low bits.
@@ -211,8 +224,8 @@ impl Walk {
             };
             let is_code = memory.field(code, OBJECT_TYPE)? == self.interpreter.code_type;
             return is_code.then_some(Place { code, instruction });
-        };
-        std::iter::from_fn(next).take(MAX_FRAMES + 1)
+        }
+        None
     }
 
     /// The places that a stack keeps, and whether there were more.
@@ -225,7 +238,11 @@ impl Walk {
 
     #[inline(always)]
     pub fn hash(&self, start: u64) -> u64 {
-        self.places().fold(start, |hash, place| sys::mix(hash ^ self.key(place)))
+        let mut hash = start;
+        for place in self.places() {
+            hash = sys::mix(hash ^ self.key(place));
+        }
+        hash
     }
 
     /// Tells places apart. An address alone would not: a freed code object's is used again.

@@ -1,21 +1,24 @@
-"""What recording costs the recorded program, beside heaptrack: bench_record.py [WORKLOAD...]."""
+"""What recording costs the recorded program, beside its peers: bench_record.py [WORKLOAD...]."""
 
 from __future__ import annotations
 
 import os
+import statistics
+import subprocess
 import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
 import workloads
-from harness import MIB, Round, interleave, median, report
+from harness import MIB, ONLY_INPUTS, POOLSCOPE, Round, interleave, median, report
 from workloads import Workload
 
 ROUNDS = int(os.environ.get("ROUNDS", 5))
+MEMRAY_ROUNDS = 2
 CHURN_EVENTS = 10_000_000
 # By mode of stacks, the share of heaptrack's added CPU time that may be added.
-TARGETS = {"off": 10, "sampled": 8, "all": 3}
+TARGETS = {"off": 15, "sampled": 12, "all": 5}
 
 
 def added_s(name: str, costs: Round) -> float:
@@ -41,9 +44,12 @@ def measure(workload: Workload, scratch: Path) -> None:
     def per_event(name: str) -> str:
         return f"{median(rounds, partial(added_s, name)) / events * 1e9:.0f} ns"
 
+    memray = partial(workload.under_memray, scratch / "memray")
+    memray_rounds = interleave({"plain": workload.without_memray, "memray": memray}, MEMRAY_ROUNDS)
+    memray_ns = median(memray_rounds, partial(added_s, "memray")) / events * 1e9
     report(
-        f"{workload.name}, {events / 1e6:.1f} M events: CPU that heaptrack adds to each",
-        per_event("heaptrack"),
+        f"{workload.name}, {events / 1e6:.1f} M events: CPU added to each by heaptrack / memray",
+        f"{per_event('heaptrack')} / {memray_ns:.0f} ns",
     )
     for mode, divisor in TARGETS.items():
         ratio = median(rounds, partial(share, mode))
@@ -60,8 +66,8 @@ def measure(workload: Workload, scratch: Path) -> None:
     report(
         f"{workload.name}: bytes per event, stacks off / sampled / all",
         " / ".join(f"{size:.2f}" for size in sizes),
-        "0.5 with stacks off" if is_real else "",
-        sizes[0] <= 0.5 if is_real else None,
+        "0.25 when sampled" if is_real else "",
+        sizes[1] <= 0.25 if is_real else None,
     )
     # The peak is that of the largest process, which with these workloads is the host.
     added = max(median(rounds, partial(added_rss, mode)) for mode in TARGETS)
@@ -96,7 +102,32 @@ def measure_starts(scratch: Path) -> None:
     )
 
 
+def measure_pauses(scratch: Path) -> None:
+    program, source = scratch / "pauses", Path(__file__).with_name("pauses.c")
+    subprocess.run(["cc", "-O2", source, "-o", program], check=True)
+    prefixes: dict[str, list[str | Path]] = {
+        "unrecorded": [],
+        "poolscope": [POOLSCOPE, "record", "-o", scratch / "paused", "--"],
+        "heaptrack": ["heaptrack", "-o", scratch / "paused-heaptrack"],
+    }
+
+    def pauses(prefix: list[str | Path]) -> list[int]:
+        output = subprocess.run([*prefix, program], capture_output=True, text=True, check=True)
+        return [int(word) for word in output.stdout.partition("\tns\t")[2].split()[:3]]
+
+    rounds = [{name: pauses(prefix) for name, prefix in prefixes.items()} for _ in range(3)]
+    for name in prefixes:
+        means, rare, longest = zip(*(figures[name] for figures in rounds), strict=True)
+        report(
+            f"A free and a malloc, {name}: mean / 99.99th percentile / worst of 15 M",
+            f"{statistics.median(means)} ns / {statistics.median(rare) / 1e3:.1f} µs"
+            f" / {max(longest) / 1e6:.1f} ms",
+        )
+
+
 def main() -> None:
+    if ONLY_INPUTS:
+        return
     by_name = {
         "churn": workloads.churn(CHURN_EVENTS),
         "churn2": workloads.churn(CHURN_EVENTS, threads=2),
@@ -104,9 +135,11 @@ def main() -> None:
         "sqlite": workloads.sqlite(),
     }
     with tempfile.TemporaryDirectory(dir=workloads.WORK) as scratch:
-        for name in sys.argv[1:] or [*by_name, "starts"]:
+        for name in sys.argv[1:] or [*by_name, "starts", "pauses"]:
             if name == "starts":
                 measure_starts(Path(scratch))
+            elif name == "pauses":
+                measure_pauses(Path(scratch))
             else:
                 measure(by_name[name], Path(scratch))
 

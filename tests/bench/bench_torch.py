@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 import workloads
-from harness import MIB, POOLSCOPE, REPOSITORY, WORK, report
+from harness import MIB, ONLY_INPUTS, POOLSCOPE, REPOSITORY, WORK, report
 
 PYTHON = WORK.parent / "tools/torch-cpu/bin/python"
 PAIRS = 3
@@ -100,6 +100,8 @@ def measure_memory(scratch: Path) -> None:
 
 def main() -> None:
     subprocess.run([REPOSITORY / "tests/setup/pytorch"], check=True)
+    if ONLY_INPUTS:
+        return
     WORK.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=WORK) as scratch:
         measure_step("transformer", 1, 30, Path(scratch), 0.02)

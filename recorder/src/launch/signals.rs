@@ -145,6 +145,8 @@ pub fn become_daemon() {
         }
         while matches!(libc::open(c"/dev/null".as_ptr(), libc::O_RDWR), 0 | 1) {}
         libc::chdir(c"/".as_ptr());
+        // A batch process keeps its share of the cores, but does not preempt the thread that wakes it.
+        libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
         for signal in
             [libc::SIGHUP, libc::SIGINT, libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2, libc::SIGXFSZ]
         {

@@ -26,6 +26,24 @@ pub fn has_started() -> bool {
     HAS_STARTED.load(Relaxed)
 }
 
+// The loader fills this in, or leaves it 0. A `dlsym` that fails would allocate in every program.
+std::arch::global_asm!(
+    ".weak Py_GetVersion",
+    ".pushsection .data.rel.ro,\"aw\"",
+    ".balign 8",
+    ".globl poolscope_python",
+    ".hidden poolscope_python",
+    "poolscope_python: .quad Py_GetVersion",
+    ".popsection",
+);
+
+fn started_with_python() -> bool {
+    unsafe extern "C" {
+        safe static poolscope_python: usize;
+    }
+    poolscope_python != 0
+}
+
 /// Hooks can run before this. It is here for what is unsafe to do inside one, and so that a program
 /// that never allocates still gets its trace.
 #[used]
@@ -38,10 +56,12 @@ static CONSTRUCTOR: extern "C" fn() = {
         {
             sys::unnoticed(|| {
                 endings::resolve();
-                sys::find_kernel_clock();
                 current::set_handlers();
             });
-            agent::notice_python(&thread);
+            current::session(&thread);
+            if started_with_python() {
+                agent::notice_python(&thread);
+            }
         }
     }
     construct

@@ -89,6 +89,15 @@ fn library_of(name: &CStr) -> Option<&'static CStr> {
     }
 }
 
+/// Valgrind swaps malloc at libc's own address, and its blocks have none of glibc's headers.
+fn is_under_valgrind() -> bool {
+    let mut is_found = false;
+    sys::for_each_variable(|name, value| {
+        is_found |= name == b"LD_PRELOAD" && value.windows(10).any(|part| part == b"vgpreload_");
+    });
+    is_found
+}
+
 fn look_up() -> Option<Allocator> {
     let library = library_of(c"malloc");
     let path = library.and_then(|path| path.to_str().ok()).unwrap_or_default();
@@ -103,7 +112,7 @@ fn look_up() -> Option<Allocator> {
             aligned_alloc: function(c"aligned_alloc")?,
             memalign: function(c"memalign")?,
             usable_size: function(c"malloc_usable_size")?,
-            is_glibc: library == library_of(c"gnu_get_libc_version"),
+            is_glibc: library == library_of(c"gnu_get_libc_version") && !is_under_valgrind(),
             knows_sizes: library == library_of(c"malloc_usable_size"),
             library: path.rsplit('/').next().unwrap_or(path),
         })

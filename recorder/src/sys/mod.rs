@@ -16,8 +16,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU64};
 use std::time::Duration;
 
 pub use loader::*;
@@ -90,28 +89,10 @@ pub fn unix_us() -> u64 {
     clock_ns(libc::CLOCK_REALTIME) / 1000
 }
 
-type Clock = unsafe extern "C" fn(libc::clockid_t, *mut libc::timespec) -> c_int;
-
-static CLOCK: AtomicPtr<c_void> = AtomicPtr::new(libc::clock_gettime as Clock as *mut c_void);
-
-/// Lets [`coarse_tick`] call the kernel's own function, which libc's wraps. Not for use in a hook.
-pub fn find_kernel_clock() {
-    let found = symbol_in(Some(c"linux-vdso.so.1"), c"__vdso_clock_gettime");
-    if !found.is_null() {
-        CLOCK.store(found, Relaxed);
-    }
-}
-
 /// A value that changes with each timer tick (1 to 10 ms), at a fraction of a clock's cost.
-#[inline(always)]
+#[inline]
 pub fn coarse_tick() -> u64 {
-    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: both functions have this type, and `now` is writable.
-    unsafe {
-        let clock = std::mem::transmute::<*mut c_void, Clock>(CLOCK.load(Relaxed));
-        clock(libc::CLOCK_MONOTONIC_COARSE, &mut now);
-    }
-    (now.tv_sec as u64) << 30 | now.tv_nsec as u64
+    clock_ns(libc::CLOCK_MONOTONIC_COARSE)
 }
 
 /// A number that differs between processes and calls. It is not secret.

@@ -136,3 +136,10 @@ fn sampled_stacks_estimate_each_site_s_bytes() {
         assert!((number(&top["sites"][site]["bytes"]) as f64 / bytes - 1.0).abs() < error, "{top}");
     }
 }
+
+#[test]
+fn a_program_under_valgrind_is_unharmed() {
+    let Some(valgrind) = poolscope_tests::recording::installed("valgrind") else { return };
+    let program = compile("hazards/fork_inherits.c");
+    Scratch::default().record("", valgrind, &["-q", program.to_str().unwrap()]).exits(0);
+}

@@ -142,8 +142,14 @@ fn a_full_chunk_of_noise_comes_back_as_it_went_in() {
     let events: Vec<Event> = (0..MAX_EVENTS as u64).map(event).collect();
     let payload = encode(&events, MAX_EVENTS).remove(0);
     let mut decoder = ChunkDecoder::default();
-    assert!(decoder.decode(&payload, Columns::ALL).unwrap().events().eq(events.iter().copied()));
+    let batch = decoder.decode(&payload, Columns::ALL).unwrap();
+    assert!(batch.events().eq(events.iter().copied()));
     check_summary(&Summary::decode(&payload).unwrap().pools[0], &events);
+
+    let (places, is_small) = ([7..900, 5000..9001], |shape: &Shape| shape.size_bytes < 30);
+    let inside = places.iter().flat_map(|place| &events[place.clone()]);
+    let small: Vec<Event> = inside.filter(|event| is_small(&event.shape)).copied().collect();
+    check_summary(&PoolSummary::of(batch, PoolId(0), &places, is_small).unwrap(), &small);
 }
 
 proptest! {

@@ -29,7 +29,7 @@ pub fn fold_pieces<T: Send>(
     merge: impl Fn(&mut T, T) + Sync,
 ) -> T {
     progress.expect(pieces.len() as u64);
-    let runs = (2 * rayon::current_num_threads()).min(MAX_WORKERS);
+    let runs = (8 * rayon::current_num_threads()).min(MAX_WORKERS);
     let fold = |run: &[Piece]| {
         let (mut value, mut scratch) = (empty(), Scratch::default());
         for piece in run {

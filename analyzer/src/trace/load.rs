@@ -21,6 +21,7 @@ const GROUP_RECORDS: usize = 256;
 const SEARCH_BYTES: usize = 1 << 20;
 
 type Framed = (Range<usize>, std::result::Result<Header, FormatError>);
+type Checked = std::result::Result<(RecordKind, Content), FormatError>;
 
 enum Content {
     Piece(Summary),
@@ -101,10 +102,7 @@ fn frames(storage: &Storage, range: Range<usize>) -> impl Iterator<Item = Framed
     })
 }
 
-fn check(
-    storage: &Storage,
-    (bytes, header): &Framed,
-) -> std::result::Result<(RecordKind, Content), FormatError> {
+fn check(storage: &Storage, (bytes, header): &Framed) -> Checked {
     let header = header.clone()?;
     storage.with(bytes.start + RECORD_HEADER_BYTES..bytes.end, |payload| {
         header.verify(payload)?;
@@ -128,17 +126,32 @@ impl Found {
 
     fn extend(&mut self, storage: &Storage, range: Range<usize>) {
         let mut frames = frames(storage, range).peekable();
-        while let Some(start) = frames.peek().map(|frame| frame.0.start) {
+        let mut next_group = || -> Vec<Framed> {
+            let start = frames.peek().map_or(0, |frame| frame.0.start);
             let near =
                 std::iter::from_fn(|| frames.next_if(|frame| frame.0.start < start + GROUP_BYTES));
-            let group: Vec<Framed> = near.take(GROUP_RECORDS).collect();
-            let checked: Vec<_> =
-                group.par_iter().with_min_len(8).map(|frame| check(storage, frame)).collect();
-            for ((bytes, _), checked) in group.into_iter().zip(checked) {
-                match checked {
-                    Ok((kind, content)) => self.accept(bytes, kind, content),
-                    Err(cause) => self.reject(bytes, &cause),
-                }
+            near.take(GROUP_RECORDS).collect()
+        };
+        // While one group is checked, the one before it is taken in and the one after it is found.
+        let (mut group, mut checked) = (next_group(), Vec::new());
+        while !group.is_empty() {
+            let one = |frame: Framed| (check(storage, &frame), frame.0);
+            (group, checked) = rayon::join(
+                || {
+                    self.take_in(checked);
+                    next_group()
+                },
+                || group.into_par_iter().with_min_len(4).map(one).collect(),
+            );
+        }
+        self.take_in(checked);
+    }
+
+    fn take_in(&mut self, records: Vec<(Checked, Range<usize>)>) {
+        for (checked, bytes) in records {
+            match checked {
+                Ok((kind, content)) => self.accept(bytes, kind, content),
+                Err(cause) => self.reject(bytes, &cause),
             }
         }
     }

@@ -68,12 +68,19 @@ pub fn size_class(size_bytes: u64) -> usize {
     (shift * 8) as usize + (size_bytes >> shift) as usize
 }
 
-/// Adds `bucket` to a list ordered by class.
-fn add_bucket(buckets: &mut Vec<SizeBucket>, bucket: SizeBucket) {
-    let class = size_class(bucket.smallest_bytes);
-    match buckets.binary_search_by_key(&class, |other| size_class(other.smallest_bytes)) {
-        Err(at) => buckets.insert(at, bucket),
-        Ok(at) => buckets[at].merge(&bucket),
+/// Adds `more` to a list ordered by class. Both usually have the same classes.
+fn add_buckets(buckets: &mut Vec<SizeBucket>, more: &[SizeBucket]) {
+    let class = |bucket: &SizeBucket| size_class(bucket.smallest_bytes);
+    let mut at = 0;
+    for bucket in more {
+        if buckets.get(at).map(class) != Some(class(bucket)) {
+            at = buckets.partition_point(|other| class(other) < class(bucket));
+        }
+        match buckets.get_mut(at) {
+            Some(own) if class(own) == class(bucket) => own.merge(bucket),
+            _ => buckets.insert(at, *bucket),
+        }
+        at += 1;
     }
 }
 
@@ -115,7 +122,7 @@ impl PoolSummary {
         self.peak_allocated = self.peak_allocated.higher(later.peak_allocated);
         self.peak_active = self.peak_active.higher(later.peak_active);
         self.peak_reserved = combine(self.peak_reserved, later.peak_reserved, Peak::higher);
-        later.sizes.iter().for_each(|&bucket| add_bucket(&mut self.sizes, bucket));
+        add_buckets(&mut self.sizes, &later.sizes);
     }
 }
 

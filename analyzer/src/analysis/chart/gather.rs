@@ -1,9 +1,10 @@
 //! One parallel pass that reduces any number of events to what a chart can show.
 
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use poolscope_schema::chunk::{Curve, Peak, PoolSummary};
-use poolscope_schema::{Batch, Columns, Kind, PoolId};
+use poolscope_schema::{Batch, Columns, Kind, PoolId, Shape};
 use serde::Serialize;
 
 use super::{Density, Requests, Timeline, XAxis};
@@ -239,14 +240,15 @@ impl Plan<'_> {
 
     fn add_requests(&self, gathered: &mut Gathered, batch: &Batch) {
         let places = self.filter.places(batch);
-        let is =
-            |kind: Kind| move |shape: &_| self.filter.matches_shape(shape) && shape.kind == kind;
+        let is = |kind: Kind| {
+            move |shape: &Shape| (shape.kind == kind) & self.filter.matches_shape(shape)
+        };
         let selected = |kind: Kind| {
             let indexes = places.iter().flat_map(Range::clone);
             let wanted = indexes.filter(move |&index| is(kind)(batch.shape(index)));
             wanted.map(|index| (self.x_at(batch, index), batch.shape(index).size_bytes))
         };
-        if batch.shapes().iter().any(is(Kind::Failed)) {
+        if batch.shapes().iter().any(|shape| shape.kind == Kind::Failed) {
             for (x, bytes) in selected(Kind::Failed) {
                 self.add_failure(gathered, Failure { x, request_bytes: Some(bytes) });
             }
@@ -260,14 +262,11 @@ impl Plan<'_> {
             }
             Requests::Density(density) => {
                 // Everything that is no selected request is counted in one more row, and dropped.
-                let row = |shape| {
-                    if is(Kind::Allocate)(shape) {
-                        density.row(shape.size_bytes)
-                    } else {
-                        density.rows
-                    }
+                let row = |shape: &Shape| {
+                    let own = density.row(shape.size_bytes);
+                    select_unpredictable(is(Kind::Allocate)(shape), own, density.rows)
                 };
-                let rows: Vec<u16> = batch.shapes().iter().map(|shape| row(shape) as u16).collect();
+                let rows: Vec<u8> = batch.shapes().iter().map(|shape| row(shape) as u8).collect();
                 for (part, column) in places.iter().flat_map(|p| self.by_column(batch, p.clone())) {
                     count_rows(density, column, &batch.codes()[part], &rows);
                 }
@@ -276,17 +275,25 @@ impl Plan<'_> {
     }
 }
 
-fn count_rows(density: &mut Density, column: u32, codes: &[u16], rows: &[u16]) {
-    let rows_of_events = codes.iter().map(|&code| usize::from(rows[usize::from(code)]));
+fn count_rows(density: &mut Density, column: u32, codes: &[u16], rows: &[u8]) {
+    /// Most requests fall into a few rows, and each count would wait for the one before.
+    const LANES: usize = 4;
+    let row_of = |code: u16| usize::from(rows[usize::from(code)]);
     let left_out = density.rows;
-    if codes.len() < left_out {
-        return rows_of_events
-            .filter(|&row| row < left_out)
-            .for_each(|row| density.add(column, row, 1));
+    let (groups, rest) =
+        if codes.len() < LANES * left_out { (&[][..], codes) } else { codes.as_chunks::<LANES>() };
+    for row in rest.iter().map(|&code| row_of(code)).filter(|&row| row < left_out) {
+        density.add(column, row, 1);
     }
-    let mut counts = vec![0u32; left_out + 1];
-    rows_of_events.for_each(|row| counts[row] += 1);
-    (0..left_out).for_each(|row| density.add(column, row, counts[row].into()));
+    if !groups.is_empty() {
+        let mut counts = [[0u32; LANES]; 256];
+        for group in groups {
+            (0..LANES).for_each(|lane| counts[row_of(group[lane])][lane] += 1);
+        }
+        for (row, lanes) in counts[..left_out].iter().enumerate() {
+            density.add(column, row, lanes.iter().sum::<u32>().into());
+        }
+    }
 }
 
 fn add_peak(gathered: &mut Gathered, peak: Peak) {

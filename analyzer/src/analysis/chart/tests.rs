@@ -11,6 +11,7 @@ fn random_options(case: &mut Case) -> Options {
         axis: if timed && case.random.one_in(2) { XAxis::Time } else { XAxis::Seq },
         log_sizes: case.random.one_in(2),
         columns: [7, 40, 1680][case.random.below(3) as usize],
+        rows: [3, 160][case.random.below(2) as usize],
         most_decoded_events: if case.random.one_in(2) { 0 } else { u64::MAX },
         ..Options::default()
     }

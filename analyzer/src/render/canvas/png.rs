@@ -50,7 +50,7 @@ pub(super) fn encode(pixels: &[u8], width: u32, colors: png::ColorType) -> io::R
     let mut bytes = Vec::new();
     let mut encoder = png::Encoder::new(&mut bytes, width, height as u32);
     encoder.set_color(colors);
-    encoder.set_deflate_compression(png::DeflateCompression::Level(2));
+    encoder.set_deflate_compression(png::DeflateCompression::Level(1));
     encoder.set_filter(png::Filter::Up);
     let mut writer = encoder.write_header()?;
     writer.write_image_data(&pixels[..row_bytes * height])?;

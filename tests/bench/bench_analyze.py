@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from pathlib import Path
 
 import peers
 import workloads
@@ -11,8 +12,10 @@ from harness import (
     ONLY_INPUTS,
     POOLSCOPE,
     WORK,
+    Cost,
     interleave,
     peak_mib,
+    rehearsed,
     report,
     run,
     speedup,
@@ -25,18 +28,22 @@ ROUNDS = 2
 SPEED_UP = 20
 
 
+def run_peer(command: list[str | Path], recording: Path) -> Cost:
+    warm(recording)
+    return run([*command, recording])
+
+
 def main() -> None:
     workload = workloads.churn(EVENTS)
     ours, heaptracks, memrays = map(workload.recording, ["poolscope", "heaptrack", "memray"])
     if ONLY_INPUTS:
         return
-    warm(ours, heaptracks, memrays)
     commands = {
-        "heaptrack_print": partial(run, ["heaptrack_print", heaptracks]),
-        "summary": partial(run, [POOLSCOPE, "summary", ours]),
-        "plot": partial(run, [POOLSCOPE, "plot", ours, "-o", WORK / "analyze.png"]),
-        "table": partial(run, [POOLSCOPE, "table", ours]),
-        "memray stats": partial(run, [peers.python(), "-m", "memray", "stats", memrays]),
+        "heaptrack_print": partial(run_peer, ["heaptrack_print"], heaptracks),
+        "summary": partial(rehearsed, [POOLSCOPE, "summary", ours]),
+        "plot": partial(rehearsed, [POOLSCOPE, "plot", ours, "-o", WORK / "analyze.png"]),
+        "table": partial(rehearsed, [POOLSCOPE, "table", ours]),
+        "memray stats": partial(run_peer, [peers.python(), "-m", "memray", "stats"], memrays),
     }
     rounds = interleave(commands, ROUNDS)
     for peer in ["heaptrack_print", "memray stats"]:

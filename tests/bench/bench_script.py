@@ -37,8 +37,9 @@ def save_rows(trace: Path, rows: Path) -> None:
         run([peers.python(), SCRIPT, "rows", f"{scratch}/events.tsv", rows])
 
 
-def write(command: list[str | Path], output: Path) -> Cost:
+def write(command: list[str | Path], output: Path, *inputs: Path) -> Cost:
     output.unlink(missing_ok=True)
+    warm(*inputs)
     return run([*command, output])
 
 
@@ -46,8 +47,8 @@ def measure(job: str, trace: Path, rows: Path, scratch: Path) -> None:
     command, extension, aim = JOBS[job]
     ours, theirs = scratch / f"ours.{extension}", scratch / f"theirs.{extension}"
     contenders = {
-        "ours": partial(write, [POOLSCOPE, command, trace, "-o"], ours),
-        "script": partial(write, [peers.python(), SCRIPT, job, rows], theirs),
+        "ours": partial(write, [POOLSCOPE, command, trace, "-o"], ours, POOLSCOPE, trace),
+        "script": partial(write, [peers.python(), SCRIPT, job, rows], theirs, rows),
     }
     rounds = interleave(contenders, ROUNDS)
     if job == "table" and not filecmp.cmp(ours, theirs, shallow=False):
@@ -67,7 +68,6 @@ def main() -> None:
     rows = kept(f"rows-of-{trace.stem}.pickle", partial(save_rows, trace))
     if ONLY_INPUTS:
         return
-    warm(trace, rows)
     with tempfile.TemporaryDirectory(dir=WORK) as scratch:
         for job in JOBS:
             measure(job, trace, rows, Path(scratch))

@@ -65,6 +65,12 @@ def run(command: Sequence[str | Path], env: Mapping[str, str] | None = None) -> 
             return Cost(wall_s, cpu_s, int(peak.read()) * 1024)
 
 
+def rehearsed(command: Sequence[str | Path], env: Mapping[str, str] | None = None) -> Cost:
+    """The second of two runs: while a slow peer runs, a machine may drop the pages it needs."""
+    run(command, env)
+    return run(command, env)
+
+
 def kept(name: str, make: Callable[[Path], object]) -> Path:
     """A file or directory that `make` writes on first use. Delete it to have it made again."""
     path = WORK / name

@@ -104,16 +104,25 @@ def churn(events: int, threads: int = 1) -> Workload:
     return Workload(name, [program, str(events), str(threads)], script=script, length=events)
 
 
+def saved(name: str, script: str) -> Path:
+    """A script as a file, since a line break in a command would spoil heaptrack's recording."""
+    WORK.mkdir(exist_ok=True)
+    (WORK / name).write_text(script)
+    return WORK / name
+
+
 def python(repeats: int = 1) -> Workload:
     script = PYTHON_SCRIPT * repeats
-    command = [peers.SYSTEM_PYTHON, "-c", script]
+    command: list[str | Path] = [peers.SYSTEM_PYTHON, saved(f"records-{repeats}.py", script)]
     return Workload("python", command, {"PYTHONMALLOC": "malloc"}, script, repeats)
 
 
 def sqlite(repeats: int = 1) -> Workload:
     sql = "drop table item;".join([SQLITE_SCRIPT] * repeats)
     script = f"sqlite3.connect(':memory:').executescript({sql!r})"
-    return Workload("sqlite", ["sqlite3", ":memory:", sql], script=script, length=repeats)
+    path = saved(f"items-{repeats}.sql", sql)
+    command = ["sqlite3", ":memory:", f".read '{path}'"]
+    return Workload("sqlite", command, script=script, length=repeats)
 
 
 def only_file(directory: Path) -> Path:

@@ -5,24 +5,28 @@
 //! tables hold only where each block came from. The survivors' sizes and stacks are read at the
 //! end, which spares decoding those columns for the many blocks that die.
 
-use std::collections::HashMap;
 use std::ops::Range;
 
-use poolscope_schema::chunk::ChunkDecoder;
+use foldhash::{HashMap, HashMapExt};
+use poolscope_schema::chunk::{ChunkDecoder, MAX_EVENTS};
 use poolscope_schema::note::SiteTotal;
 use poolscope_schema::{Columns, Event, Flags, Kind, PoolId, Shape};
 use rayon::prelude::*;
 
 use super::held::Held;
-use super::nearby::{Nearby, REGION_BITS};
 use super::sum;
 use super::survivors::{Origin, Survivors};
 use crate::trace::{Piece, Trace};
 
-const SHARE_BITS: u32 = 4;
+/// With millions of blocks live, time goes to waiting for memory. Many small tables, each given the
+/// events of many chunks in one turn, stay in the processor's cache for that turn.
+const SHARE_BITS: u32 = 7;
 const SHARES: usize = 1 << SHARE_BITS;
-/// Bounds the memory of the events that are dealt and not yet applied.
-const MAX_CHUNKS_AT_ONCE: usize = 16;
+const CHUNKS_AT_ONCE: usize = 16;
+/// Neighbouring blocks, which programs tend to use in a row, go to one share.
+const REGION_BITS: u32 = 10;
+/// A share that one chunk filled far beyond its part gives back the room for more steps than this.
+const KEPT_STEPS: usize = 4 * MAX_EVENTS / SHARES;
 /// Tables are made for at most this many new blocks on a summary's word, and grow from there.
 const MAX_EXPECTED_BLOCKS: u64 = 1 << 23;
 
@@ -45,17 +49,22 @@ impl Held {
         for (index, block) in held.iter().enumerate() {
             tables[share(block.address)].live.insert(block.address, Origin::held(index));
         }
-        let at_once = (2 * rayon::current_num_threads()).min(MAX_CHUNKS_AT_ONCE).min(pieces.len());
-        let mut dealers: Vec<Dealer> = (0..at_once).map(|_| Dealer::default()).collect();
-        for (round, group) in pieces.chunks(at_once).enumerate() {
-            let dealers = &mut dealers[..group.len()];
-            dealers
-                .par_iter_mut()
-                .zip(group)
-                .for_each(|(dealer, piece)| dealer.deal(trace, piece, pool, &seqs));
-            let hands: Vec<&Hand> = dealers.iter().map(|dealer| &dealer.hand).collect();
+        let mut hands: Vec<Hand> =
+            pieces.iter().take(CHUNKS_AT_ONCE).map(|_| Hand::default()).collect();
+        let mut decoders: Vec<ChunkDecoder> = (0..rayon::current_num_threads().min(hands.len()))
+            .map(|_| ChunkDecoder::default())
+            .collect();
+        for (round, group) in pieces.chunks(CHUNKS_AT_ONCE).enumerate() {
+            let (hands, each) = (&mut hands[..group.len()], group.len().div_ceil(decoders.len()));
+            let work = hands.par_chunks_mut(each).zip(group.par_chunks(each));
+            work.zip(&mut decoders).for_each(|((hands, pieces), decoder)| {
+                for (hand, piece) in hands.iter_mut().zip(pieces) {
+                    hand.deal(trace, piece, pool, &seqs, decoder);
+                }
+            });
+            let hands = &*hands;
             tables.par_iter_mut().enumerate().for_each(|(share, table)| {
-                for (piece, hand) in (round * at_once..).zip(&hands) {
+                for (piece, hand) in (round * CHUNKS_AT_ONCE..).zip(hands) {
                     table.apply(piece, &hand.shares[share], &hand.shapes);
                 }
             });
@@ -66,7 +75,7 @@ impl Held {
                 }
             }
         }
-        drop(dealers);
+        drop((hands, decoders));
 
         for table in &tables {
             let unmatched = &mut self.unmatched_frees;
@@ -134,42 +143,46 @@ struct Step {
 /// One chunk's events, dealt out.
 #[derive(Default)]
 struct Hand {
-    shares: [Vec<Step>; SHARES],
+    shares: Vec<Vec<Step>>,
     shapes: Vec<Shape>,
     segment_events: Vec<Event>,
     unaddressed: u64,
 }
 
-#[derive(Default)]
-struct Dealer {
-    decoder: ChunkDecoder,
-    hand: Hand,
-}
-
-impl Dealer {
-    fn deal(&mut self, trace: &Trace, piece: &Piece, pool: PoolId, seqs: &Range<u64>) {
-        let hand = &mut self.hand;
-        hand.shares.iter_mut().for_each(Vec::clear);
-        hand.segment_events.clear();
-        hand.unaddressed = 0;
+impl Hand {
+    fn deal(
+        &mut self,
+        trace: &Trace,
+        piece: &Piece,
+        pool: PoolId,
+        seqs: &Range<u64>,
+        decoder: &mut ChunkDecoder,
+    ) {
+        self.shares.resize_with(SHARES, Vec::new);
+        for steps in &mut self.shares {
+            steps.clear();
+            steps.shrink_to(KEPT_STEPS);
+        }
+        self.segment_events.clear();
+        self.unaddressed = 0;
         let summary = trace.summary(piece);
         let Some(own) = summary.pool(pool) else { return };
         let mut columns = Columns::ADDRESS;
         if own.count(Kind::SegmentReserved) > 0 {
             columns = columns | Columns::STREAM | Columns::PRIVATE_POOL;
         }
-        let Some(batch) = trace.batch(piece, columns, &mut self.decoder) else { return };
+        let Some(batch) = trace.batch(piece, columns, decoder) else { return };
 
-        batch.shapes().clone_into(&mut hand.shapes);
-        let actions: Vec<Action> = hand.shapes.iter().map(|s| Action::of(s, pool)).collect();
+        batch.shapes().clone_into(&mut self.shapes);
+        let actions: Vec<Action> = self.shapes.iter().map(|s| Action::of(s, pool)).collect();
         let (codes, addresses) = (batch.codes(), batch.addresses());
         let indexes = batch.index_of(seqs.start)..batch.index_of(seqs.end);
         for (index, &code) in indexes.clone().zip(&codes[indexes]) {
             let address = addresses.get(index).copied().unwrap_or(0);
             match actions[usize::from(code)] {
                 Action::Ignore => {}
-                action if address == 0 => hand.unaddressed += u64::from(action == Action::Allocate),
-                Action::Segment => hand.segment_events.push(Event {
+                action if address == 0 => self.unaddressed += u64::from(action == Action::Allocate),
+                Action::Segment => self.segment_events.push(Event {
                     seq: batch.seq(index),
                     shape: *batch.shape(index),
                     address: Some(address),
@@ -179,7 +192,7 @@ impl Dealer {
                 }),
                 action => {
                     let step = Step { address, index: index as u16, code, action };
-                    hand.shares[share(address)].push(step);
+                    self.shares[share(address)].push(step);
                 }
             }
         }
@@ -190,17 +203,14 @@ impl Dealer {
 #[derive(Default)]
 #[repr(align(128))] // Neighbours are written by different cores.
 struct Table {
-    live: HashMap<u64, Origin, Nearby>,
+    live: HashMap<u64, Origin>,
     unmatched: SiteTotal,
     allocations: u64,
 }
 
 impl Table {
     fn with_room(blocks: usize) -> Table {
-        Table {
-            live: HashMap::with_capacity_and_hasher(blocks, Nearby::default()),
-            ..Default::default()
-        }
+        Table { live: HashMap::with_capacity(blocks), ..Default::default() }
     }
 
     fn apply(&mut self, piece: usize, steps: &[Step], shapes: &[Shape]) {

@@ -8,7 +8,6 @@ mod caveat;
 mod follow;
 mod held;
 mod layout;
-mod nearby;
 mod pins;
 mod selection;
 mod survivors;

@@ -1,7 +1,7 @@
 //! An exact model of PyTorch's CUDA caching allocator.
 //!
-//! This file has the steps of one allocation. [`growth`] gets memory from the driver, [`release`]
-//! gives it back, and [`forced`] makes the model follow a recording instead of its own choices.
+//! This file has the steps of one allocation. `growth` gets memory from the driver, `release`
+//! gives it back, and `forced` makes the model follow a recording instead of its own choices.
 
 mod driver;
 mod forced;

@@ -56,6 +56,8 @@ pub enum Counter {
     Retired,
     /// Set once a process has recorded a framework's tensors.
     HasTensors,
+    /// The events that finished traces count as lost.
+    LostEvents,
 }
 
 /// Files take whole blocks.

@@ -154,6 +154,28 @@ def test_an_exception_goes_on_unchanged_and_names_its_phase(job, cpu):
     assert failure == ["failed", "KeyError", "backward", 2]
 
 
+def test_a_spawned_worker_that_steps_inside_backward_names_its_error(job, cpu):
+    source = """
+    def work(_):
+        optimizers = {p: torch.optim.SGD([p], lr=0.1) for p in model.parameters()}
+        for parameter in optimizers:
+            parameter.register_post_accumulate_grad_hook(lambda p: optimizers[p].step())
+        for number in range(3):
+            with poolscope.phase("model"):
+                loss = model(torch.randn(5, 300)).sum()
+            assert number < 2
+            loss.backward()
+
+    import poolscope
+    if __name__ == "__main__":
+        torch.multiprocessing.start_processes(work, start_method="fork")
+    """
+    job.install_package().record(cpu, LOOP + source, code=1)
+    trace = job.traces()[1]
+    failure = [trace[key] for key in ("error_type", "failed_phase", "failed_step", "steps")]
+    assert failure == ["AssertionError", None, 2, 3]
+
+
 def test_a_refused_tensor_is_a_failed_allocation(job, cpu):
     source = """
     model.register_forward_hook(lambda *_: torch.empty(1 << 50))  # huge
@@ -171,11 +193,15 @@ def test_torch_compile_sees_the_same_program(job, cpu):
     import warnings
     from torch._dynamo.utils import counters
     warnings.simplefilter("error", UserWarning)
+    import poolscope
+    named = poolscope.phase("named")(lambda x: poolscope.mark("inside") or x + 1)
+    torch.compile(named, backend="eager", fullgraph=True)(torch.zeros(1))
     train = torch.compile(train, backend="eager")
     for _ in range(3):
         train()
     print(dict(counters["stats"]), sorted(reason[:50] for reason in counters["graph_break"]))
     """
+    job.install_package()
     assert job.record(cpu, LOOP + source).stdout == job.run(cpu, LOOP + source).stdout
     phases = {phase["path"]: phase["entered"] for phase in job.pools()["cpu"]["phases"]}
     assert phases["backward"] == 3 and job.traces()[0]["steps"] == 3

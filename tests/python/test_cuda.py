@@ -146,6 +146,7 @@ def test_a_failure_saves_the_true_map_and_settings(job, cuda):
     assert (oom["cause"], oom["capacity_bytes"]) == ("fragmented", 512 * MIB)
     assert "max_split_size_mb:999" in oom["recorded_conf"]
     assert any("expandable_segments:True" in fix["conf"] for fix in oom["fixes"])
+    assert not any("fraction:1" in fix["conf"] for fix in oom["fixes"])
 
 
 def test_autograds_threads_name_the_line_that_called_backward(job, cuda):
@@ -187,16 +188,55 @@ def test_a_recording_that_starts_late_knows_what_was_there(job, cuda):
         import poolscope, torch
         take = lambda mib: torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
         old = [take(30), take(3), take(3)]
+        with poolscope.record("earlier", exact=True):
+            take(7)
+        take(7)
         with poolscope.record("run", exact=True):
             del old[1]
             new = [take(2), take(50)]
             before = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
-        print([size >> 20 for size in poolscope.probe("cuda:0")])
+            print([size >> 20 for size in poolscope.probe("cuda:0")])
         assert before == (torch.cuda.memory_allocated(), torch.cuda.memory_reserved())
     """
     assert job.install_package().run(cuda, source).stdout == "[924, 14]\n"
     pool = job.pools()["gpu:0"]
     assert (pool["opening_allocated_bytes"], pool["final_allocated_bytes"]) == (36 * MIB, 86 * MIB)
+    assert (pool["ooms"], pool["peak_reserved_bytes"], pool["has_request_sizes"]) == (
+        0,
+        100 * MIB,
+        True,
+    )
     assert job.ask("blocks run --at end")["largest_free_bytes"] == 14 * MIB
     fidelity = job.ask("replay run --conf default")["fidelity"]
     assert (fidelity["allocations"], fidelity["matched"]) == (2, 2)
+
+
+def test_a_late_import_keeps_stacks_and_a_small_request_gets_no_false_hope(job, cuda):
+    source = """
+        import torch
+        take = lambda size: torch.empty(size, dtype=torch.uint8, device="cuda")
+        held = take(4 << 20)  # held
+        import poolscope
+        take(512 << 10)
+    """
+    job.env["FAKE_CUDA_MIB"] = "21"
+    job.install_package().record(cuda, source, code=1)
+    assert job.own_frames("--at oom")[4 * MIB][-1] == ("<module>", job.line("held"))
+    (oom,) = job.ask("why run")["ooms"]
+    assert (oom["largest_free_bytes"], oom["largest_usable_free_bytes"]) == (16 * MIB, 0)
+
+
+def test_the_smallest_budget_still_keeps_the_failure(job, cuda):
+    source = """
+        import torch
+        held = []
+        for number in range(10**6):
+            passing = [torch.empty(100 + n * number % 9973, device="cuda") for n in range(30)]
+            held.append(torch.empty(32 << 10, device="cuda"))  # leak
+    """
+    job.record(cuda, source, "--max-size 1MiB", code=1)
+    (trace,) = job.traces()
+    assert (trace["status"], trace["lost_events"]) == ("oom", 0) and trace["detail_begins_seq"]
+    assert (
+        job.ask("top run --at oom")["sites"][0]["name"] == f"<module> (job.py:{job.line('leak')})"
+    )

@@ -76,6 +76,21 @@ def test_a_pool_its_spans_and_its_error_are_recorded(job, is_inside):
     assert [path.suffix for path in (job.path / "run").iterdir()] == [".pscope"]
 
 
+def test_an_error_does_not_inherit_the_phase_of_one_that_was_caught(job):
+    source = """
+        import poolscope
+        try:
+            with poolscope.phase("earlier"):
+                raise KeyError
+        except KeyError:
+            pass
+        raise KeyError
+    """
+    job.install_package().record(sys.executable, source, code=1)
+    (trace,) = job.traces()
+    assert (trace["error_type"], trace["failed_phase"]) == ("KeyError", None)
+
+
 def test_start_and_stop_follow_children_and_leave_no_variables(job):
     source = """
         import multiprocessing, os, poolscope

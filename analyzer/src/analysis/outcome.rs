@@ -148,7 +148,10 @@ pub fn interest(trace: &Trace, pool: Option<PoolId>) -> impl Ord + Send + use<> 
     let status = status(trace);
     let casualty = (status == Status::Oom).then(|| Casualty::of(trace)).flatten();
     let earliness = casualty.map(|casualty| Reverse(casualty.order()));
-    (weight.is_some(), earliness, status.is_failure(), weight, rss)
+    // A launcher's heap is no match for its workers' tensors, however few.
+    let has_tensors =
+        trace.meta().pools.iter().any(|pool| pool.name == "cpu" || is_gpu(&pool.name));
+    (weight.is_some(), earliness, status.is_failure(), has_tensors, weight, rss)
 }
 
 fn weight(trace: &Trace, pool: &Pool) -> ((bool, bool), u64) {

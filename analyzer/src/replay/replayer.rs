@@ -27,6 +27,8 @@ pub struct Replayer {
     pub seqs: Range<u64>,
     pub(super) followed: Followed,
     pub(super) opening_was_inferred: bool,
+    /// The program set its memory fraction by a call, which no variable overrides.
+    pub(super) fraction_is_fixed: bool,
 }
 
 /// The settings that a pool says it ran under. Fails unless it is a caching allocator's.
@@ -93,6 +95,10 @@ impl Replayer {
                 limits,
                 seqs: opening.seq..trace.end_seq().max(opening.seq),
                 opening_was_inferred: inferred.is_some(),
+                fraction_is_fixed: pool
+                    .settings
+                    .iter()
+                    .any(|(key, _)| key == "set_per_process_memory_fraction"),
             })
         };
         // Where several guesses fit equally well, the first stands.

@@ -19,7 +19,9 @@ impl Replayer {
         let round = |base: &Settings, n| Settings { roundup_divisions: [n; _], ..base.clone() };
 
         let mut all = vec![self.recorded.clone(), plain.clone(), expandable.clone()];
-        all.push(Settings { memory_fraction: None, ..self.recorded.clone() });
+        if !self.fraction_is_fixed {
+            all.push(Settings { memory_fraction: None, ..self.recorded.clone() });
+        }
         all.extend([512, 256, 128, 64, 32].map(|mib| split(&plain, mib)));
         all.extend([16, 4].map(|divisions| round(&plain, divisions)));
         all.push(Settings { max_non_split_rounding_bytes: Some(512 * MIB), ..split(&plain, 128) });

@@ -83,6 +83,12 @@ impl Meta {
         self.pools.iter().find(|pool| pool.id == id)
     }
 
+    /// Steps of one number that follow each other are parts of one.
+    pub fn step_count(&self) -> usize {
+        let numbers = || self.spans.iter().filter_map(|span| span.step);
+        numbers().take(1).count() + numbers().zip(numbers().skip(1)).filter(|(a, b)| a != b).count()
+    }
+
     /// `span` and the spans around it, innermost first.
     pub fn ancestry(&self, span: Option<usize>) -> impl Iterator<Item = &Span> {
         let get = |index: Option<usize>| self.spans.get(index?);

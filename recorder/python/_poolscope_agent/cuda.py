@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from .native import Flag, Signal
 SNAPSHOT_TRIES = 3
 EXACT = 2
 CONF = "PYTORCH_CUDA_ALLOC_CONF"
+FRACTION = "per_process_memory_fraction"
 
 _is_observing = False
 failures_are_expected = False
@@ -73,8 +75,9 @@ def write_snapshot(torch: Any, device: int, is_opening: bool = False, fraction: 
     pool = native.call("gpu", device, False, 0)
     for _ in range(SNAPSHOT_TRIES):
         events = native.signal(Signal.GPU_EVENTS, device)
-        snapshot = torch.cuda.memory._snapshot()
-        listing = listed([s for s in snapshot["segments"] if s["device"] == device])
+        snapshot = snapshot_of(torch)
+        segments = [segment for segment in snapshot["segments"] if segment["device"] == device]
+        listing = listed(segments, is_opening)
         if native.signal(Signal.GPU_EVENTS, device) == events:
             listing.write(pool, is_opening)
             break
@@ -82,16 +85,28 @@ def write_snapshot(torch: Any, device: int, is_opening: bool = False, fraction: 
         native.warn(
             f"the segments of gpu:{device} were not saved: other threads kept changing them"
         )
-    settings = snapshot.get("allocator_settings", {})
-    conf = [settings.get(CONF, ""), f"per_process_memory_fraction:{fraction:.12g}" * (fraction < 1)]
-    if any(conf):
-        native.call("setting", pool, native.text(CONF), native.text(",".join(filter(None, conf))))
-    if "expandable_segments" in settings:
-        value = native.text(str(settings["expandable_segments"]))
-        native.call("setting", pool, native.text("expandable_segments"), value)
+    conf = snapshot.get("allocator_settings", {}).get(CONF, "")
+    settings = {CONF: conf}
+    if fraction < 1:
+        settings[CONF] = f"{conf},{FRACTION}:{fraction:.12g}".lstrip(",")
+        settings[f"set_{FRACTION}"] = "" if FRACTION in conf else f"{fraction:.12g}"
+    if any(segment.get("is_expandable") for segment in segments):
+        settings["expandable_segments"] = "True"
+    for key, value in settings.items():
+        if value:
+            native.call("setting", pool, native.text(key), native.text(value))
 
 
-def listed(segments: list[dict[str, Any]]) -> native.Listing:
+def snapshot_of(torch: Any) -> Any:
+    """Without the program's own history where PyTorch can leave that out: it may be huge."""
+    if "include_traces" in inspect.signature(torch.cuda.memory_snapshot).parameters:
+        return torch._C._cuda_memorySnapshot((0, 0, False))
+    return torch.cuda.memory._snapshot()
+
+
+def listed(segments: list[dict[str, Any]], is_opening: bool) -> native.Listing:
+    # The end of a free that is pending at the opening may never be reported.
+    unlisted = ("inactive", "active_pending_free") if is_opening else ("inactive",)
     listing = native.Listing()
     for segment in segments:
         address, stream = segment["address"], segment["stream"]
@@ -100,7 +115,7 @@ def listed(segments: list[dict[str, Any]]) -> native.Listing:
         private_pool = segment.get("segment_pool_id", (0, 0))
         listing.segment(address, segment["total_size"], flags, stream, private_pool)
         for block in segment["blocks"]:
-            if block["state"] != "inactive":
+            if block["state"] not in unlisted:
                 flags = Flag.PENDING * (block["state"] != "active_allocated")
                 listing.block(address, block["size"], block["requested_size"], flags, stream)
             address += block["size"]

@@ -7,17 +7,21 @@ catch that. So the phase is remembered, and the exception recorded only once it 
 from __future__ import annotations
 
 import atexit
+import functools
 import sys
-from collections.abc import Callable
-from types import TracebackType
+from collections.abc import Callable, Iterator
+from types import CodeType, TracebackType
+from typing import Any, NoReturn
 
 from . import native
 from .native import Note, Signal
 
+Place = tuple[CodeType, int]
 TOP_LEVEL_CODE = ("<module>", "_run_module_as_main")
 
-# An exception is known by its id: a reference would keep its frames, and their tensors, alive.
-_raised: tuple[tuple[int, type], int] | None = None
+# The exception's id, a place in its traceback, and the span. A reference to the exception would
+# keep its frames and their tensors alive, and its id alone is soon used again.
+_raised: tuple[int, Place, int] | None = None
 _reported: tuple[int, type] | None = None
 _is_watching = False
 
@@ -31,19 +35,31 @@ def forget() -> None:
     _raised = None
 
 
+def places(error: BaseException) -> Iterator[Place]:
+    """Outermost first."""
+    entry = error.__traceback__
+    while entry:
+        yield entry.tb_frame.f_code, entry.tb_lasti
+        entry = entry.tb_next
+
+
+def span_of(error: BaseException) -> int | None:
+    is_same = _raised and _raised[0] == id(error) and _raised[1] in places(error)
+    return _raised[2] if _raised and is_same else None
+
+
 def passes(error: BaseException, span: int = 0) -> None:
     """Call this before a span ends because of an exception."""
     global _raised
-    identity = (id(error), type(error))
-    if _raised is None or _raised[0] != identity:
+    if span_of(error) is None and (place := next(places(error), None)):
         # Of two open spans, the inner one has the higher id.
-        _raised = (identity, max(span, native.signal(Signal.TRAINING_SPAN)))
+        _raised = (id(error), place, max(span, native.signal(Signal.TRAINING_SPAN)))
 
 
 def report(error: BaseException) -> None:
     global _reported
     _reported = (id(error), type(error))
-    span = _raised[1] if _raised and _raised[0] == _reported else 0
+    span = span_of(error) or 0
     try:
         message = str(error)
     except Exception:
@@ -64,7 +80,7 @@ def watch() -> None:
     if _is_watching:
         return
     _is_watching = True
-    previous = sys.excepthook
+    previous, leave = sys.excepthook, sys.exit
 
     def is_interactive() -> bool:
         return hasattr(sys, "ps1") or bool(sys.flags.inspect)
@@ -75,6 +91,15 @@ def watch() -> None:
         if not is_interactive():
             report(error)
         previous(kind, error, traceback)
+
+    @functools.wraps(leave)
+    def giving_up(status: Any = None, /) -> NoReturn:
+        # So a launcher that catches everything, as `torch.multiprocessing.spawn` does, ends.
+        error = sys.exc_info()[1]
+        if isinstance(error, Exception) and status not in (None, 0) and not is_interactive():
+            report(error)
+        del error
+        leave(status)
 
     def exiting() -> None:
         # The program may have put its own hook in the place of ours. Test runners and shells leave
@@ -87,6 +112,6 @@ def watch() -> None:
         finish()
         native.signal(Signal.WATCH_END, 0)
 
-    sys.excepthook = uncaught
+    sys.excepthook, sys.exit = uncaught, giving_up
     atexit.register(exiting)
     native.signal(Signal.WATCH_END, 1)

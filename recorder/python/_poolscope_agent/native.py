@@ -26,6 +26,7 @@ class Note(IntEnum):
 
 class Signal(IntEnum):
     SETUP = 0
+    """Answers with 1 the first time in each trace."""
     BACKWARD_BEGINS = 1
     """The number is 1 if it is a training step's backward pass. The next has the same."""
     BACKWARD_ENDS = 2
@@ -36,7 +37,7 @@ class Signal(IntEnum):
     """Answers with the innermost of the spans that these signals have opened."""
     MODULE_CALL = 6
     """The number is the address of the code that calls every module."""
-    TEST = 7
+    MUTE = 7
     """While the number is 1, this thread's tensors are only counted. Answers with that count."""
     GPU_EVENTS = 8
     """Answers with how many events that GPU has had."""

@@ -26,7 +26,8 @@ def attach() -> None:
         native.signal(Signal.MODULE_CALL, id(torch.nn.Module._call_impl.__code__))
         watch_backward(torch)
         watch_optimizers(torch)
-    native.signal(Signal.SETUP)
+    if not native.signal(Signal.SETUP):
+        return
     if is_reporting(torch):
         cuda.attach(torch)
     elif not native.came_after_torch:
@@ -43,11 +44,11 @@ def attach() -> None:
 
 
 def is_reporting(torch: Any) -> bool:
-    native.signal(Signal.TEST, 1)
+    native.signal(Signal.MUTE, 1)
     try:
         torch.UntypedStorage(1, device="cpu")
     finally:
-        events = native.signal(Signal.TEST, 0)
+        events = native.signal(Signal.MUTE, 0)
     return events > 0
 
 
@@ -75,7 +76,8 @@ def watch_backward(torch: Any) -> None:
         try:
             if is_outermost:
                 errors.forget()
-                _stepped.clear()
+                if trains:
+                    _stepped.clear()
                 native.signal(Signal.BACKWARD_BEGINS, trains)
             return original(*arguments, **options)
         except BaseException as error:
@@ -86,8 +88,18 @@ def watch_backward(torch: Any) -> None:
             _depth -= 1
             if is_outermost:
                 native.signal(Signal.BACKWARD_ENDS, trains)
+                # Optimizers that step inside the pass, each for one parameter, make one step.
+                if _stepped and trains:
+                    native.signal(Signal.OPTIMIZER_ENDS)
 
-    for function in (backward, errors.forget, errors.passes, native.signal):
+    for function in (
+        backward,
+        errors.forget,
+        errors.passes,
+        errors.span_of,
+        errors.places,
+        native.signal,
+    ):
         uncompiled(torch, function)
     setattr(torch.autograd, name, backward)
 
@@ -97,13 +109,14 @@ def watch_optimizers(torch: Any) -> None:
     is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
 
     def before(optimizer: object, *_: object) -> None:
-        if not is_compiling():
+        if not is_compiling() and not _depth:
             native.signal(Signal.OPTIMIZER_BEGINS, id(optimizer) in _stepped)
 
     def after(optimizer: object, *_: object) -> None:
         if not is_compiling():
             _stepped.add(id(optimizer))
-            native.signal(Signal.OPTIMIZER_ENDS)
+            if not _depth:
+                native.signal(Signal.OPTIMIZER_ENDS)
 
     optimizers: Any = importlib.import_module("torch.optim.optimizer")
     optimizers.register_optimizer_step_pre_hook(uncompiled(torch, before))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 from collections.abc import Callable
 from typing import Any
 
-from _poolscope_agent import cuda
+from _poolscope_agent import cuda, native
 
 from ._command import Error
 from ._spans import phase
@@ -60,12 +61,23 @@ def _probe_torch(name: object, least: int, most: int | None, resolution: int) ->
                 return None
             raise
 
+    # The cache is empty before and after, so a recording misses nothing by leaving this out.
+    empty_cache = getattr(getattr(torch, device.type, None), "empty_cache", bool)
+    allocate(0)
+    empty_cache()
     cuda.failures_are_expected = True
+    native.signal(native.Signal.MUTE, 1)
+    # The program's garbage must not be freed while its frees go unrecorded.
+    collects = gc.isenabled()
+    gc.disable()
     try:
         return Probe(allocate, None, (), resolution).run(least, most)
     finally:
+        empty_cache()
+        native.signal(native.Signal.MUTE, 0)
         cuda.failures_are_expected = False
-        getattr(getattr(torch, device.type, None), "empty_cache", bool)()
+        if collects:
+            gc.enable()
 
 
 class Probe:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
+import sys
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, TypeVar, cast
@@ -15,6 +16,12 @@ from _poolscope_agent.native import Note
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+def _is_compiling() -> bool:
+    """In code that `torch.compile` traces, these calls must leave nothing in the graph."""
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    return compiler is not None and hasattr(compiler, "is_compiling") and compiler.is_compiling()
+
+
 class Span:
     """A phase or a step: a context manager, and a decorator for functions and coroutines."""
 
@@ -23,8 +30,9 @@ class Span:
         self._open: list[int] = []
 
     def __enter__(self) -> None:
-        errors.forget()
-        self._open.append(native.note(*self._note))
+        if not _is_compiling():
+            errors.forget()
+            self._open.append(native.note(*self._note))
 
     def __exit__(
         self,
@@ -32,7 +40,7 @@ class Span:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if span := self._open.pop():
+        if not _is_compiling() and self._open and (span := self._open.pop()):
             if error is not None:
                 errors.passes(error, span)
             native.note(Note.END, number=span)
@@ -69,9 +77,11 @@ def step(number: int) -> Span:
 
 def mark(name: str) -> None:
     """Names this instant."""
-    native.note(Note.MARK, str(name))
+    if not _is_compiling():
+        native.note(Note.MARK, str(name))
 
 
 def label(key: str, value: object) -> None:
     """Describes the run, as `poolscope record --label` does."""
-    native.note(Note.LABEL, str(key), str(value))
+    if not _is_compiling():
+        native.note(Note.LABEL, str(key), str(value))

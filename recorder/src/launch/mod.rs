@@ -109,6 +109,8 @@ pub struct Outcome {
     pub is_sealed: bool,
     /// Some process recorded a framework's tensors.
     pub has_tensors: bool,
+    /// The events in the gaps of the finished traces.
+    pub lost_events: u64,
 }
 
 impl Run {
@@ -222,6 +224,7 @@ impl Run {
             unrecorded: failures(Counter::Unrecorded, Counter::UnrecordedCause),
             unfinished: failures(Counter::Unfinished, Counter::UnfinishedCause),
             is_sealed,
+            lost_events: self.station.get(Counter::LostEvents),
             has_tensors: self.station.get(Counter::HasTensors) != 0,
         }
     }

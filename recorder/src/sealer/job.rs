@@ -143,6 +143,10 @@ impl Job {
         ring(&self.spool).map_or(0, |ring| ring.capacity())
     }
 
+    pub fn lost_events(&self) -> u64 {
+        self.progress.losses.events
+    }
+
     pub fn watch(&self) -> Watch {
         self.watch
     }

@@ -137,6 +137,7 @@ impl Sealer {
             Ok(false) => true,
             Ok(true) => {
                 station.release_spool(job.slots());
+                station.add(Counter::LostEvents, job.lost_events());
                 false
             }
             // Its spool stays, for a reader to take what it can from.

@@ -73,6 +73,10 @@ impl Training {
         self.is_inferring.load(Relaxed)
     }
 
+    pub fn is_set_up(&self) -> bool {
+        self.state().is_set_up
+    }
+
     /// The id of the innermost span of these, or 0.
     pub fn innermost(&self) -> u64 {
         let state = self.state();
@@ -137,10 +141,15 @@ impl Training {
         if state.phase.is_some_and(|(name, phase)| phase > id && name != BACKWARD) {
             self.leave_phase(&mut state, spans);
         }
-        if state.step_is_done && state.step.is_some_and(|step| step > id) {
+        // Spans nest, so a step that began inside and is not done goes on as a second part.
+        let is_inside = state.step.is_some_and(|step| step > id) && state.phase.is_none();
+        if is_inside {
             state.end_step(spans);
         }
         spans.end(id);
+        if is_inside && !state.step_is_done {
+            state.step = Some(spans.begin("step", Some(state.steps_begun - 1)));
+        }
         if state.is_set_up && state.steps_begun == 0 && !state.sees_forward && !state.has_own_steps
         {
             state.enter(Some(SETUP), spans);
@@ -242,6 +251,16 @@ mod tests {
             spans_of(&[&[Setup], &PASSES[1..], UPDATE, &PASSES[1..]]),
             "setup 0(backward optimizer )1(forward backward "
         );
+    }
+
+    #[test]
+    fn a_step_that_outlasts_the_programs_phase_goes_on_outside_it() {
+        let (training, text) = (Training::default(), Text::default());
+        let id = text.begin("model", None);
+        training.signal(Forward, &text);
+        training.end_own_span(id, &text);
+        training.signal(BackwardBegins(1), &text);
+        assert_eq!(text.0.take(), "model(0(forward()))0(backward(");
     }
 
     #[test]

@@ -175,7 +175,7 @@ impl TraceSummary {
             duration_us: tally.time_us.map(|(from, to)| to - from),
             versions: process.versions.iter().cloned().collect(),
             environment: process.environment.iter().cloned().collect(),
-            steps: meta.spans.iter().filter(|span| span.step.is_some()).count(),
+            steps: meta.step_count(),
             marks: meta.marks.len(),
             gaps: gaps.collect(),
             damage: trace.damage().iter().map(ToString::to_string).collect(),

@@ -82,7 +82,7 @@ impl Stretches {
         let lacks = |needed: &str, help: &str| Error::lacks(trace.path(), needed, help);
         match by {
             By::Auto => {
-                let steps = spans.iter().filter(|span| span.step.is_some()).count();
+                let steps = trace.meta().step_count();
                 let by = match repeated_phase(trace) {
                     _ if steps >= 2 => By::Step,
                     Some(name) => By::Phase(name.to_owned()),
@@ -155,6 +155,11 @@ fn of_spans(
         let time_us = span.begin.time_us.zip(end_us).map(|(from, to)| from..to.max(from));
         match all.last_mut() {
             Some(last) if seqs.start < last.seqs.end => last.seqs.end = last.seqs.end.max(seqs.end),
+            Some(last) if span.step.is_some_and(|step| step.to_string() == last.label) => {
+                last.seqs.end = seqs.end;
+                last.time_us =
+                    last.time_us.take().zip(time_us).map(|(first, own)| first.start..own.end);
+            }
             _ => {
                 let label = span.step.unwrap_or(all.len() as u64).to_string();
                 all.push(Stretch { label, seqs, time_us });

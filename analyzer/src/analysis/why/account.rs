@@ -1,7 +1,7 @@
 //! Where a pool's memory was at one instant, and who held it.
 
-use poolscope_schema::Event;
 use poolscope_schema::note::Pool;
+use poolscope_schema::{Event, Flags};
 use serde::Serialize;
 
 use super::Parts;
@@ -11,6 +11,7 @@ use crate::analysis::phases::{self, SpanIndex};
 use crate::analysis::sites::{Frame, Site, Stacks};
 use crate::analysis::state::{Layout, States};
 use crate::analysis::top::{self, By, Top};
+use crate::replay::SMALL_REQUEST_BYTES;
 use crate::trace::Trace;
 
 pub(super) const MAX_HOLDERS: usize = 5;
@@ -114,7 +115,11 @@ impl<'a> Accountant<'a> {
                 let is_own = |stream: Option<u64>| event.stream.is_none() || stream == event.stream;
                 let mut free = layout.free_blocks().into_iter();
                 let own = free.find(|(segment, _)| {
-                    is_own(segment.stream) && segment.private_pool == event.private_pool
+                    let is_small = event.shape.size_bytes <= SMALL_REQUEST_BYTES;
+                    let has_classes = self.pool.allocator.starts_with("pytorch-caching");
+                    is_own(segment.stream)
+                        && segment.private_pool == event.private_pool
+                        && (!has_classes || segment.flags.has(Flags::SMALL) == is_small)
                 });
                 own.map_or(0, |(_, block)| block.size_bytes)
             }),

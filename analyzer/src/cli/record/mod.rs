@@ -148,6 +148,12 @@ fn describe(outcome: &Outcome, directory: &Path, context: &Context) {
             reason(cause)
         ));
     }
+    if outcome.lost_events > 0 {
+        let events = units::counted(outcome.lost_events, "event");
+        context.warn(format!(
+            "{events} could not be recorded; `poolscope summary` says where and why"
+        ));
+    }
     if !outcome.is_sealed {
         context.warn(
             "the sealer is not answering. Keep the spool directory, which has the last events",

@@ -51,7 +51,10 @@ extern "C" fn poolscope_v1_stop(receive: extern "C" fn(*const u8, usize)) {
 extern "C" fn poolscope_v1_signal(signal: u32, number: u64) -> u64 {
     let train = |signal| recording(|session, thread| session.train(thread, signal)).unwrap_or(());
     match signal {
-        0 => train(Signal::Setup),
+        0 if recording(|session, _| session.training.is_set_up()) == Some(false) => {
+            train(Signal::Setup);
+            return 1;
+        }
         1 | 2 => {
             recording(|session, thread| {
                 torch::set_backward_caller(session, thread, signal == 1);
@@ -67,8 +70,8 @@ extern "C" fn poolscope_v1_signal(signal: u32, number: u64) -> u64 {
         5 => return recording(|session, _| session.training.innermost()).unwrap_or(0),
         6 => torch::MODULE_CALL.store(number as usize, Relaxed),
         7 => {
-            torch::TESTING_THREAD.store(if number == 0 { 0 } else { sys::thread_id() }, Relaxed);
-            return torch::TEST_EVENTS.swap(0, Relaxed);
+            torch::MUTED_THREAD.store(if number == 0 { 0 } else { sys::thread_id() }, Relaxed);
+            return torch::MUTED_EVENTS.swap(0, Relaxed);
         }
         8 => return devices::of(devices::gpu(number as u32)).events.load(Relaxed),
         9 => {

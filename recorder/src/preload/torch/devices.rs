@@ -91,11 +91,11 @@ impl State {
     }
 
     /// Adds to a GPU's event what the report itself does not say.
-    pub fn complete(&self, event: &mut RawEvent, session: &Session, device: Device) {
+    pub fn complete(&self, event: &mut RawEvent, session: Option<&Session>, device: Device) {
         if !device.has_caching_allocator() {
             return;
         }
-        if event.shape.kind == Kind::Failed
+        if let Some(session) = session.filter(|_| event.shape.kind == Kind::Failed)
             && let Some((free_bytes, total_bytes)) = sys::unnoticed(c10::device_memory)
         {
             event.device_free_bytes = Some(free_bytes);

@@ -25,13 +25,19 @@ use c10::Device;
 static TRACKS_CPU: AtomicBool = AtomicBool::new(false);
 /// The code object of a module's call.
 pub static MODULE_CALL: AtomicUsize = AtomicUsize::new(0);
-/// The thread whose tensors are only a test of the hook, and how many it has made.
-pub static TESTING_THREAD: AtomicU32 = AtomicU32::new(0);
-pub static TEST_EVENTS: AtomicU64 = AtomicU64::new(0);
+/// The thread whose tensors are poolscope's own, to test the hook or to probe, and their events.
+pub static MUTED_THREAD: AtomicU32 = AtomicU32::new(0);
+pub static MUTED_EVENTS: AtomicU64 = AtomicU64::new(0);
 
 /// Keeps the CPU's totals right for a recording that may start later.
 pub fn stand_by() {
     TRACKS_CPU.store(true, Relaxed);
+}
+
+#[inline]
+fn is_muted() -> bool {
+    let muted = MUTED_THREAD.load(Relaxed);
+    muted != 0 && muted == sys::thread_id()
 }
 
 pub fn session(thread: &Entered) -> Option<&'static Session> {
@@ -85,9 +91,8 @@ extern "C" fn refused(bytes: i64, allocated: u64, reserved: u64, device: Device)
 fn record(kind: Kind, address: u64, bytes: u64, totals: (u64, u64), device: Device) {
     let Some(thread) = Entered::new().filter(|_| bytes > 0) else { return };
     let is_allocator = thread.is_in_cpu_allocator.take() || !device.is_cpu();
-    let testing = TESTING_THREAD.load(Relaxed);
-    if testing != 0 && testing == sys::thread_id() {
-        TEST_EVENTS.fetch_add(1, Relaxed);
+    if is_muted() {
+        MUTED_EVENTS.fetch_add(1, Relaxed);
         return;
     }
     let session = session(&thread);
@@ -102,8 +107,7 @@ fn record(kind: Kind, address: u64, bytes: u64, totals: (u64, u64), device: Devi
         let state = devices::of(device);
         let pool = session.map(|session| state.declare(session, device));
         state.count(totals);
-        let (Some(session), Some(pool)) = (session, pool) else { return };
-        event.shape = Shape::new(pool, kind, bytes);
+        event.shape = Shape::new(pool.unwrap_or_default(), kind, bytes);
         event.allocated_bytes = Some(totals.0);
         if !device.is_cpu() {
             event.reserved_bytes = Some(totals.1);

@@ -108,7 +108,9 @@ extern "C" fn track(_: *const c_void, whole: *const Entry) {
     let (entry, pool_id) =
         unsafe { (*whole, if HAS_POOL_IDS.load(Relaxed) { *whole.add(1).cast() } else { [0; 2] }) };
     let Some(thread) = Entered::new() else { return };
-    let Some(session) = super::session(&thread).filter(|_| is_attached()) else { return };
+    if !is_attached() || super::is_muted() {
+        return;
+    }
     let device = devices::gpu(entry.device as u32);
     let state = devices::of(device);
     let mut details = state.details.lock().unwrap_or_else(PoisonError::into_inner);
@@ -129,6 +131,8 @@ extern "C" fn track(_: *const c_void, whole: *const Entry) {
         action::SEGMENT_FREE | action::SEGMENT_UNMAP => (Kind::SegmentReleased, entry.size_bytes),
         _ => return,
     };
+    // What is kept above must stay right between recordings too.
+    let Some(session) = super::session(&thread) else { return };
     let is_pages = matches!(entry.action, action::SEGMENT_MAP | action::SEGMENT_UNMAP);
     let is_small = kind != Kind::FreeCompleted && bytes == SMALL_SEGMENT_BYTES;
     let flags = Flags::NONE.with(Flags::EXPANDABLE, is_pages).with(Flags::SMALL, is_small);
@@ -153,20 +157,22 @@ pub struct Details {
 impl Details {
     pub const NONE: Details = Details { waiting: None, pending: BTreeMap::new() };
 
-    pub fn complete(&mut self, event: &mut RawEvent, session: &Session) {
+    pub fn complete(&mut self, event: &mut RawEvent, session: Option<&Session>) {
         let is_same = |(entry, _): &(Entry, _)| match event.shape.kind {
             Kind::Failed => entry.action == action::OOM,
             _ => entry.address == event.address && entry.size_bytes <= event.shape.block_bytes,
         };
         let Some((entry, pool_id)) = self.waiting.take().filter(is_same) else {
             IS_ATTACHED.store(false, Relaxed);
+            let Some(session) = session else { return };
             session.amend(event.shape.pool, |pool| pool.has_request_sizes = false);
             let text =
                 "exact recording ends here: this PyTorch's trace entries do not match its reports";
             session.note(None, Body::Remark { text: text.to_owned() });
             return;
         };
-        (event.stream, event.private_pool) = (Some(entry.stream), session.private_pool(pool_id));
+        (event.stream, event.private_pool) =
+            (Some(entry.stream), session.and_then(|session| session.private_pool(pool_id)));
         match entry.action {
             action::ALLOC => event.shape.size_bytes = entry.size_bytes,
             action::FREE_REQUESTED => {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 use std::io;
 
 use poolscope_schema::live::LiveSet;
-use poolscope_schema::note::{Block, CheckpointReason};
+use poolscope_schema::note::{Basis, Block, CheckpointReason};
 use poolscope_schema::{Batch, Body, Kind, Note, PoolId, StackId, Summary};
 
 use super::thin::encode;
@@ -24,6 +24,8 @@ pub struct Fold {
     moments: BTreeMap<(u64, PoolId, CheckpointReason), LiveSet>,
     /// By pool, the event with the highest allocated total of the whole trace.
     peaks: BTreeMap<PoolId, u64>,
+    /// Heaps whose record gave way to tensors. Their blocks would take the room of what matters.
+    ended: HashSet<PoolId>,
 }
 
 impl Fold {
@@ -59,11 +61,20 @@ impl Fold {
             }
         }
         fold.live = held.unwrap_or(fold.live);
+        for note in notes.iter() {
+            if let Body::Pool(pool) = &note.body
+                && pool.basis == Basis::UntilTensors
+            {
+                fold.ended.insert(pool.id);
+            }
+        }
+        fold.live.retain(|pool, _| !fold.ended.contains(pool));
+        fold.moments.retain(|key, _| !fold.ended.contains(&key.1));
         fold
     }
 
     pub fn add(&mut self, batch: &Batch) {
-        for &(pool, _) in batch.opening() {
+        for &(pool, _) in batch.opening().iter().filter(|(pool, _)| !self.ended.contains(pool)) {
             let (live, peak) = (self.live.entry(pool).or_default(), self.peaks.get(&pool).copied());
             let mut failures = self
                 .moments

@@ -4,6 +4,7 @@ use std::borrow::Borrow;
 use std::collections::HashSet;
 use std::io;
 
+use poolscope_schema::note::FrameRef;
 use poolscope_schema::{Body, Note, NoteEncoder, StackId, Summary};
 
 /// More outlines than a chart has columns would show nothing more.
@@ -43,7 +44,10 @@ enum Bulk {
     Samples,
     /// Marks, finished spans and errors.
     History,
+    /// Those that nothing kept refers to, and their frames.
     Stacks,
+    /// Whatever else a trace can be read without. It goes only when nothing else can.
+    Rest,
 }
 
 impl Bulk {
@@ -57,7 +61,15 @@ impl Bulk {
                     | Body::SpanEnd { .. }
                     | Body::Error { .. }
             ),
-            Bulk::Stacks => matches!(note.body, Body::Stack(_)),
+            Bulk::Stacks => matches!(note.body, Body::Stack(_) | Body::Frame(_)),
+            Bulk::Rest => {
+                Bulk::Stacks.covers(note)
+                    || Bulk::History.covers(note)
+                    || matches!(
+                        note.body,
+                        Body::Module(_) | Body::Label { .. } | Body::PrivatePool { .. }
+                    )
+            }
         }
     }
 
@@ -71,6 +83,9 @@ impl Bulk {
             }
             Bulk::Stacks => {
                 "to stay within its budget, the trace gave up stacks that were not in use: later allocations from them have no frames"
+            }
+            Bulk::Rest => {
+                "to stay within its budget, the trace gave up some stacks, phases and labels that were still in use"
             }
         }
     }
@@ -93,25 +108,47 @@ pub fn notes(
             return Ok(records);
         }
         thinnable.sort_by_cached_key(size);
-        let (Some(bulk), before) = (thinnable.pop(), notes.len()) else { return Ok(records) };
+        let (bulk, before) = (thinnable.pop().unwrap_or(Bulk::Rest), notes.len());
         match bulk {
             Bulk::Samples => halve_samples(&mut notes),
             Bulk::History => halve_history(&mut notes),
-            Bulk::Stacks => {
-                let used = used_stacks()?;
-                notes.retain(
-                    |note| !matches!(&note.body, Body::Stack(stack) if !used.contains(&stack.id)),
-                );
+            Bulk::Stacks => halve_unused_stacks(&mut notes, &used_stacks()?),
+            Bulk::Rest if !drop_older_half(&mut notes, |note| bulk.covers(note)) => {
+                return Ok(records);
             }
+            Bulk::Rest => {}
         }
         if notes.len() < before {
-            thinnable.push(bulk);
+            thinnable.extend(Some(bulk).filter(|bulk| !matches!(bulk, Bulk::Rest)));
             let remark = Note::at(0, Body::Remark { text: bulk.remark().to_owned() });
             if !notes.contains(&remark) {
                 notes.push(remark);
             }
         }
     }
+}
+
+/// False if there were none.
+fn drop_older_half(notes: &mut Vec<Note>, can_go: impl Fn(&Note) -> bool) -> bool {
+    let half = notes.iter().filter(|note| can_go(note)).count().div_ceil(2);
+    notes.extract_if(.., |note| can_go(note)).take(half).count() > 0
+}
+
+/// The oldest go first: a program's start leaves many that it never uses again.
+fn halve_unused_stacks(notes: &mut Vec<Note>, used: &HashSet<StackId>) {
+    drop_older_half(
+        notes,
+        |note| matches!(&note.body, Body::Stack(stack) if !used.contains(&stack.id)),
+    );
+    let frames = |note: &Note| match &note.body {
+        Body::Stack(stack) => stack.frames.clone(),
+        _ => Vec::new(),
+    };
+    let named: HashSet<FrameRef> = notes.iter().flat_map(frames).collect();
+    drop_older_half(
+        notes,
+        |note| matches!(&note.body, Body::Frame(frame) if !named.contains(&FrameRef::Source(frame.id))),
+    );
 }
 
 /// Cuts the samples' time into half as many stretches as there are samples, and keeps from each the
@@ -156,6 +193,28 @@ mod tests {
     use poolscope_schema::record::{Header, RECORD_HEADER_BYTES};
 
     use super::*;
+
+    #[test]
+    fn notes_of_every_bulky_kind_are_made_to_fit() {
+        use poolscope_schema::note::{Frame, Stack};
+        let noise = |n: u32| format!("{:x}", crate::sys::mix(n.into()));
+        let all = (0..3000).flat_map(|id| {
+            let frame = Frame { id, function: noise(id), ..Default::default() };
+            let stack =
+                Stack { id: StackId(id), frames: vec![FrameRef::Source(id)], truncated: false };
+            [
+                Body::Frame(frame),
+                Body::Stack(stack),
+                Body::Label { key: noise(!id), value: String::new() },
+            ]
+        });
+        let all: Vec<Note> = all.map(|body| Note::at(0, body)).collect();
+        for used in [0, 3000] {
+            let records =
+                notes(all.clone(), 2000, &|| Ok((0..used).map(StackId).collect())).unwrap();
+            assert!((500..=2000).contains(&records.len()), "{}", records.len());
+        }
+    }
 
     #[test]
     fn thinning_keeps_the_highest_sample_and_open_phases() {

@@ -18,7 +18,6 @@ mod run;
 mod script;
 mod search;
 
-pub use caching::SMALL_REQUEST_BYTES;
 pub use compare::{Comparison, Curves, Question, Trial};
 pub use fidelity::{Fidelity, Trust};
 pub use remedies::{Fix, Remedies, Remedy, Shortfall};

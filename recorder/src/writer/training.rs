@@ -19,6 +19,8 @@ pub trait Spans {
 pub enum Signal {
     Setup,
     Forward,
+    /// A tensor is made outside any module's call, while [`Training::awaits_any_tensor`].
+    Tensor,
     /// A forward pass without gradients, which begins no step.
     Inference,
     /// It was called on this thread.
@@ -39,6 +41,7 @@ const OPTIMIZER: &str = "optimizer";
 pub struct Training {
     state: Mutex<State>,
     awaits_forward: AtomicBool,
+    awaits_any_tensor: AtomicBool,
     is_inferring: AtomicBool,
     /// The thread that trains; 0 until that is known.
     thread: AtomicU32,
@@ -69,6 +72,11 @@ impl Training {
         self.awaits_forward.load(Relaxed) && [0, thread].contains(&self.thread.load(Relaxed))
     }
 
+    /// Where no module's call has been seen, the first tensor after an optimizer begins the pass.
+    pub fn awaits_any_tensor(&self) -> bool {
+        self.awaits_any_tensor.load(Relaxed)
+    }
+
     pub fn is_inferring(&self) -> bool {
         self.is_inferring.load(Relaxed)
     }
@@ -87,27 +95,26 @@ impl Training {
         let mut state = self.state();
         let (mut phase, begins_step) = match signal {
             Signal::Setup => (Some(SETUP), false),
-            Signal::Forward => (Some(FORWARD), state.step_is_done),
+            Signal::Forward | Signal::Tensor => (Some(FORWARD), state.step_is_done),
             Signal::Inference => (Some(FORWARD), false),
             Signal::BackwardBegins(_) => (Some(BACKWARD), state.step_is_done),
             // An optimizer that is given a closure runs both passes inside its own step.
             Signal::BackwardEnds => (state.in_optimizer.then_some(OPTIMIZER), false),
             Signal::OptimizerBegins(again) => (Some(OPTIMIZER), state.step_is_done && again),
-            // Where forward passes cannot be seen, the next is taken to follow at once.
-            Signal::OptimizerEnds => {
-                ((!state.sees_forward).then_some(FORWARD), !state.sees_forward)
-            }
+            Signal::OptimizerEnds => (None, false),
         };
         match signal {
             Signal::Setup => state.is_set_up = true,
             Signal::Forward | Signal::Inference => state.sees_forward = true,
             Signal::BackwardBegins(thread) => self.thread.store(thread, Relaxed),
-            Signal::BackwardEnds => {}
+            Signal::BackwardEnds | Signal::Tensor => {}
             Signal::OptimizerBegins(_) => state.in_optimizer = true,
             Signal::OptimizerEnds => (state.in_optimizer, state.step_is_done) = (false, true),
         }
         let is_in_pass = matches!(signal, Signal::Forward | Signal::BackwardBegins(_));
         self.awaits_forward.store(!is_in_pass, Relaxed);
+        self.awaits_any_tensor
+            .store(signal == Signal::OptimizerEnds && !state.sees_forward, Relaxed);
         self.is_inferring.store(signal == Signal::Inference, Relaxed);
         if signal == Signal::Inference {
             if state.step_is_done && state.step.is_some() {
@@ -248,7 +255,7 @@ mod tests {
     #[test]
     fn an_unseen_forward_pass_follows_the_optimizer() {
         assert_eq!(
-            spans_of(&[&[Setup], &PASSES[1..], UPDATE, &PASSES[1..]]),
+            spans_of(&[&[Setup], &PASSES[1..], UPDATE, &[Tensor], &PASSES[1..]]),
             "setup 0(backward optimizer )1(forward backward "
         );
     }

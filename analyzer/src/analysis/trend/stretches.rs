@@ -78,7 +78,6 @@ pub struct Stretches {
 
 impl Stretches {
     pub fn of(trace: &Trace, by: &By, filter: &Filter) -> Result<Stretches> {
-        let spans = &trace.meta().spans;
         let lacks = |needed: &str, help: &str| Error::lacks(trace.path(), needed, help);
         match by {
             By::Auto => {

@@ -11,7 +11,7 @@ use crate::analysis::phases::{self, SpanIndex};
 use crate::analysis::sites::{Frame, Site, Stacks};
 use crate::analysis::state::{Layout, States};
 use crate::analysis::top::{self, By, Top};
-use crate::replay::SMALL_REQUEST_BYTES;
+use crate::replay::caching::SMALL_REQUEST_BYTES;
 use crate::trace::Trace;
 
 pub(super) const MAX_HOLDERS: usize = 5;

@@ -132,6 +132,8 @@ fn place(session: &Session, thread: &Entered) -> Option<StackId> {
         let call = MODULE_CALL.load(Relaxed);
         if (trains || !training.is_inferring()) && walk.places().any(|place| place.code == call) {
             session.train(thread, if trains { Signal::Forward } else { Signal::Inference });
+        } else if trains && training.awaits_any_tensor() {
+            session.train(thread, Signal::Tensor);
         }
     }
     // Autograd's threads run Python too, for custom functions and to recompute checkpoints.

@@ -2,10 +2,11 @@
 
 #![allow(unsafe_code)]
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError};
 
 use memmap2::Mmap;
 
@@ -13,8 +14,8 @@ use super::bus_error::Guard;
 
 /// Mapped pages count as our memory once touched, so they are handed back after this many bytes.
 const RESIDENT_BYTES: usize = 48 << 20;
-/// The kernel maps about this much around any page that is touched.
-const FAULT_AROUND_BYTES: usize = 128 << 10;
+/// The kernel may map a whole huge page around any byte that is touched.
+const WINDOW_BYTES: usize = 2 << 20;
 /// This much of the file's end is kept, to see later whether it is still there.
 const END_BYTES: usize = 32;
 
@@ -23,7 +24,8 @@ pub struct Storage {
     guard: Guard,
     end: Vec<u8>,
     tail: Vec<u8>,
-    touched_bytes: AtomicUsize,
+    /// The windows of the file that were read since its pages were last handed back.
+    touched: Mutex<BTreeSet<usize>>,
 }
 
 impl Storage {
@@ -39,8 +41,8 @@ impl Storage {
     }
 
     pub fn own(bytes: Vec<u8>) -> Storage {
-        let (guard, end, touched_bytes) = Default::default();
-        Storage { map: None, guard, end, tail: bytes, touched_bytes }
+        let (guard, end, touched) = Default::default();
+        Storage { map: None, guard, end, tail: bytes, touched }
     }
 
     /// True if another program has cut the file short or written another over it. A cut within the
@@ -73,13 +75,16 @@ impl Storage {
         if range.start >= mapped.len() {
             return read(&self.tail[range.start - mapped.len()..range.end - mapped.len()]);
         }
-        let touched = range.len() + FAULT_AROUND_BYTES;
+        let windows = range.start / WINDOW_BYTES..range.end.div_ceil(WINDOW_BYTES);
         let value = self.guard.around(mapped, || read(&mapped[range]));
-        if mapped.len() > RESIDENT_BYTES
-            && self.touched_bytes.fetch_add(touched, Ordering::Relaxed) > RESIDENT_BYTES
-        {
-            self.touched_bytes.store(0, Ordering::Relaxed);
-            self.release();
+        if mapped.len() > RESIDENT_BYTES {
+            let mut touched = self.touched.lock().unwrap_or_else(PoisonError::into_inner);
+            touched.extend(windows);
+            if touched.len() * WINDOW_BYTES > RESIDENT_BYTES {
+                touched.clear();
+                drop(touched);
+                self.release();
+            }
         }
         value
     }

@@ -166,8 +166,7 @@ mod tests {
         let (memo, mut recalled) = (Memo::new().unwrap(), 0);
         for round in 0..100_000u64 {
             let seed = sys::mix(round) % 40_000;
-            let word =
-                |at| sys::mix(sys::mix(seed * 64 + at)) as usize % 5 + 3 + at as usize % 2 * 8;
+            let word = |at| sys::mix(sys::mix(seed * 64 + at)) as usize % 13 + 1;
             let stack: Vec<usize> = (0..40).map(word).collect();
             let (key, (path, hash)) = (sys::mix(seed % 3), walk(&stack));
             match memo.recall(key, |at| stack.get(at).copied(), |_| true) {

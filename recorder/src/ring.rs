@@ -221,7 +221,14 @@ impl poolscope_schema::spool::Source for Ring<'_> {
 
     #[inline(always)]
     fn slot(&self, position: u64) -> Option<Slot> {
+        let ahead = (position as usize).wrapping_add(4 * PREFETCH_SLOTS) & (self.slots.len() - 1);
+        crate::sys::prefetch(self.slots.as_ptr().wrapping_add(ahead));
         self.read(position)
+    }
+
+    #[inline(always)]
+    fn prefetch(&self, place: *const u64) {
+        crate::sys::prefetch(place);
     }
 }
 

@@ -167,6 +167,8 @@ def test_autograds_threads_name_the_line_that_called_backward(job, cuda):
             y.backward(torch.empty_like(y))  # backward
         train()
         torch.empty(1 << 20, device="cuda")
+        # PyTorch aborts if Python ends while an autograd thread still lets go of a custom function.
+        __import__("os")._exit(0)
     """
     job.record(cuda, source)
     rows = job.rows("--pool gpu:0 --phase backward --kind allocate")

@@ -140,6 +140,6 @@ fn sampled_stacks_estimate_each_site_s_bytes() {
 #[test]
 fn a_program_under_valgrind_is_unharmed() {
     let Some(valgrind) = poolscope_tests::recording::installed("valgrind") else { return };
-    let program = compile("hazards/fork_inherits.c");
+    let program = compile("tests/programs/hazards/fork_inherits.c");
     Scratch::default().record("", valgrind, &["-q", program.to_str().unwrap()]).exits(0);
 }

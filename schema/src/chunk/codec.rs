@@ -24,10 +24,10 @@ const CODINGS: [Coding; 8] = {
 };
 /// No column needs more than a correction's four numbers for every event.
 const MAX_COLUMN_BYTES: usize = 40 * MAX_EVENTS;
-/// zstd's levels with and without entropy coding. On columns that are mostly noise that coding saves
-/// a tenth of the bytes, and doubles the time to write and to read them.
+/// zstd's levels. On columns that are mostly noise, entropy coding and a close search for matches
+/// save little, and multiply the time to write and to read them.
 const USUAL_LEVEL: i32 = 1;
-const NOISE_LEVEL: i32 = -1;
+const NOISE_LEVEL: i32 = -12;
 /// With more shapes than this, a chunk's shapes and codes count as noise.
 const NOISE_SHAPES: usize = 4096;
 /// Addresses count as noise if they take more bytes than this for every two events.

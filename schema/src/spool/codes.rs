@@ -14,6 +14,11 @@ pub struct Codes {
     used: usize,
 }
 
+#[inline(always)]
+fn first_place(key: u64) -> usize {
+    (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize
+}
+
 impl Default for Codes {
     fn default() -> Codes {
         Codes { entries: vec![EMPTY; 1 << FIRST_BITS], used: 0 }
@@ -26,10 +31,22 @@ impl Codes {
         self.used = 0;
     }
 
+    /// True once the table is too large for the nearest cache.
+    #[inline(always)]
+    pub fn is_large(&self) -> bool {
+        self.entries.len() > 4096
+    }
+
+    /// Where the search for `key` begins.
+    #[inline(always)]
+    pub fn first_entry(&self, key: u64) -> *const u64 {
+        self.entries.as_ptr().wrapping_add(first_place(key) & (self.entries.len() - 1))
+    }
+
     /// The code of `key`, or else where it belongs.
     #[inline(always)]
     pub fn find(&self, key: u64) -> Result<u16, usize> {
-        let mut index = (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize;
+        let mut index = first_place(key);
         loop {
             index &= self.entries.len() - 1;
             match self.entries[index] {

@@ -10,12 +10,17 @@ use crate::note::{Basis, Gap};
 use crate::record::{self, RecordKind};
 use crate::{Batch, Body, Error, Event, Flags, Kind, Note, PoolId, Shape, StackId, Totals, wire};
 
+/// A shape's code is fetched this far ahead, so that the wait for it is over when it is needed.
+const LOOKAHEAD_SLOTS: u64 = 16;
+
 /// A spool, mapped or copied.
 pub trait Source {
     /// A word of the header.
     fn word(&self, index: usize) -> u64;
     /// The slot at `position`, if it has been written in that position's lap.
     fn slot(&self, position: u64) -> Option<Slot>;
+    /// A hint that this will be read soon. It takes unsafe code, which this crate has none of.
+    fn prefetch(&self, _: *const u64) {}
 }
 
 /// Why [`Drain::read`] returned.
@@ -345,6 +350,11 @@ impl Drain {
                     batch.stack.set(index, stack.map(|stack| stack.0.into()));
                     position += u64::from(stack.is_some());
                     last = if stack.is_some() { None } else { Some(slot) };
+                }
+                if codes.is_large()
+                    && let Some(ahead) = source.slot(position.wrapping_add(LOOKAHEAD_SLOTS))
+                {
+                    source.prefetch(codes.first_entry(ahead.shape_key()));
                 }
                 position += 1;
                 let code = codes

@@ -44,7 +44,7 @@ def loss_of(model: Model, batch: int, length: int, device: str) -> Tensor:
 @poolscope.phase("evaluate")
 def evaluate(model: Model, length: int, device: str) -> float:
     with torch.no_grad():
-        return loss_of(model.eval(), 64, length, device).item()
+        return float(loss_of(model.eval(), 64, length, device))
 
 
 def main() -> None:

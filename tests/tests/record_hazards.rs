@@ -82,6 +82,25 @@ fn hooks_take_none_of_libc_s_locks() {
 }
 
 #[test]
+fn the_host_s_blocks_land_where_they_do_unrecorded() {
+    let program = compile("tests/programs/hazards/heap_layout.c");
+    let unrecorded = Outcome::of(&mut Command::new(&program)).exits(0).stdout;
+    assert_eq!(unrecorded.lines().count(), 3);
+    for options in ["--stacks off", "--stacks sampled", "--stacks all"] {
+        let scratch = Scratch::default();
+        assert_eq!(scratch.record(options, &program, &[]).exits(0).stdout, unrecorded, "{options}");
+        assert_eq!(scratch.traces().len(), 2);
+    }
+}
+
+#[test]
+fn a_host_with_no_memory_left_goes_on_and_its_failures_are_kept() {
+    let scratch = survives("no_room", 1);
+    let stacks = scratch.rows("run --kind failed --size 7002..7002 --columns stack");
+    assert_eq!(stacks.iter().collect::<std::collections::HashSet<_>>().len(), 101);
+}
+
+#[test]
 fn unwinding_never_faults() {
     survives("odd_stacks", 3);
 }
@@ -141,5 +160,7 @@ fn sampled_stacks_estimate_each_site_s_bytes() {
 fn a_program_under_valgrind_is_unharmed() {
     let Some(valgrind) = poolscope_tests::recording::installed("valgrind") else { return };
     let program = compile("tests/programs/hazards/fork_inherits.c");
-    Scratch::default().record("", valgrind, &["-q", program.to_str().unwrap()]).exits(0);
+    Scratch::default()
+        .record("", valgrind, &["-q", "--fair-sched=yes", program.to_str().unwrap()])
+        .exits(0);
 }

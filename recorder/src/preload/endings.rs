@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use poolscope_schema::note::Ending;
 
-use super::next;
+use crate::sys;
 use crate::writer::current;
 
 type Strings = *const *const c_char;
@@ -32,7 +32,7 @@ macro_rules! hooks {
                 unsafe {
                     if REAL.load(Relaxed).is_null() {
                         let name = std::ffi::CStr::from_bytes_with_nul_unchecked(concat!(stringify!($name), "\0").as_bytes());
-                        REAL.store(next::function(name)?, Relaxed);
+                        REAL.store(sys::next_function(name)?, Relaxed);
                     }
                     std::mem::transmute(REAL.load(Relaxed))
                 }

@@ -58,12 +58,7 @@ static UNREPORTED: AtomicU64 = AtomicU64::new(0);
 
 /// Call this before the first allocation.
 pub fn begin() {
-    let mut has_huge_pages = false;
-    sys::for_each_variable(|name, value| {
-        has_huge_pages |=
-            name == b"GLIBC_TUNABLES" && value.windows(7).any(|part| part == b"hugetlb");
-    });
-    IS_FOLLOWED.store(!has_huge_pages, Relaxed);
+    IS_FOLLOWED.store(!sys::variable_holds("GLIBC_TUNABLES", "hugetlb"), Relaxed);
     // SAFETY: an increment of zero only asks, and makes libc fill in `__curbrk`.
     SEEN_BREAK.store(unsafe { libc::sbrk(0) }.addr(), Relaxed);
 }

@@ -2,13 +2,13 @@
 
 use std::cell::UnsafeCell;
 use std::ffi::{CStr, c_int, c_void};
-use std::mem::{MaybeUninit, transmute_copy};
+use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::glibc;
-use crate::sys;
 use crate::sys::thread::Entered;
+use crate::sys::{self, next_function};
 
 type Pointer = *mut c_void;
 
@@ -65,37 +65,20 @@ fn resolve() -> Option<&'static Allocator> {
     resolved()
 }
 
-/// The next definition of a function.
-///
-/// # Safety
-/// `F` must be the function's pointer type.
-pub unsafe fn function<F>(name: &CStr) -> Option<F> {
-    // SAFETY: `name` is a C string, and the caller vouches for `F`.
-    unsafe {
-        let address = libc::dlsym(libc::RTLD_NEXT, name.as_ptr());
-        while address.is_null() && !libc::dlerror().is_null() {}
-        (!address.is_null()).then(|| transmute_copy(&address))
-    }
-}
-
 /// The path of the library with the next definition of a function.
 fn library_of(name: &CStr) -> Option<&'static CStr> {
     // SAFETY: `dladdr` fills `info` when it succeeds. Libraries loaded at start-up stay, and so
     // do their names.
     unsafe {
         let mut info = MaybeUninit::<libc::Dl_info>::uninit();
-        (libc::dladdr(function(name)?, info.as_mut_ptr()) != 0)
+        (libc::dladdr(next_function(name)?, info.as_mut_ptr()) != 0)
             .then(|| CStr::from_ptr(info.assume_init().dli_fname))
     }
 }
 
 /// Valgrind swaps malloc at libc's own address, and its blocks have none of glibc's headers.
 fn is_under_valgrind() -> bool {
-    let mut is_found = false;
-    sys::for_each_variable(|name, value| {
-        is_found |= name == b"LD_PRELOAD" && value.windows(10).any(|part| part == b"vgpreload_");
-    });
-    is_found
+    sys::variable_holds("LD_PRELOAD", "vgpreload_")
 }
 
 fn look_up() -> Option<Allocator> {
@@ -104,14 +87,14 @@ fn look_up() -> Option<Allocator> {
     // SAFETY: the fields have the types that the C standard and POSIX give these functions.
     unsafe {
         Some(Allocator {
-            malloc: function(c"malloc")?,
-            calloc: function(c"calloc")?,
-            realloc: function(c"realloc")?,
-            free: function(c"free")?,
-            posix_memalign: function(c"posix_memalign")?,
-            aligned_alloc: function(c"aligned_alloc")?,
-            memalign: function(c"memalign")?,
-            usable_size: function(c"malloc_usable_size")?,
+            malloc: next_function(c"malloc")?,
+            calloc: next_function(c"calloc")?,
+            realloc: next_function(c"realloc")?,
+            free: next_function(c"free")?,
+            posix_memalign: next_function(c"posix_memalign")?,
+            aligned_alloc: next_function(c"aligned_alloc")?,
+            memalign: next_function(c"memalign")?,
+            usable_size: next_function(c"malloc_usable_size")?,
             is_glibc: library == library_of(c"gnu_get_libc_version") && !is_under_valgrind(),
             knows_sizes: library == library_of(c"malloc_usable_size"),
             library: path.rsplit('/').next().unwrap_or(path),

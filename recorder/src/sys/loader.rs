@@ -5,9 +5,11 @@ use std::ffi::{CStr, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-fn forget_error() {
+/// Passes on what the loader returned. If that is null, its error is forgotten.
+fn quietly(result: *mut c_void) -> *mut c_void {
     // SAFETY: `dlerror` has no preconditions.
-    while !unsafe { libc::dlerror() }.is_null() {}
+    while result.is_null() && !unsafe { libc::dlerror() }.is_null() {}
+    result
 }
 
 /// The address of a global symbol, or null.
@@ -19,16 +21,12 @@ pub fn find_symbol(name: &CStr) -> *mut c_void {
 /// library then stays loaded.
 pub fn symbol_in(library: Option<&CStr>, name: &CStr) -> *mut c_void {
     // SAFETY: the names are C strings, and the handle is the loader's.
-    let address = unsafe {
+    quietly(unsafe {
         match library.map(|path| libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD)) {
             Some(handle) if handle.is_null() => handle,
             handle => libc::dlsym(handle.unwrap_or(libc::RTLD_DEFAULT), name.as_ptr()),
         }
-    };
-    if address.is_null() {
-        forget_error();
-    }
-    address
+    })
 }
 
 /// [`symbol_in`] for a function.
@@ -36,8 +34,21 @@ pub fn symbol_in(library: Option<&CStr>, name: &CStr) -> *mut c_void {
 /// # Safety
 /// `F` must be the function's pointer type.
 pub unsafe fn function<F>(library: Option<&CStr>, name: &CStr) -> Option<F> {
-    let address = symbol_in(library, name);
     // SAFETY: the caller's promise.
+    unsafe { as_function(symbol_in(library, name)) }
+}
+
+/// The definition of a function that this library's own stands in front of.
+///
+/// # Safety
+/// As for [`function`].
+pub unsafe fn next_function<F>(name: &CStr) -> Option<F> {
+    // SAFETY: `name` is a C string, and the rest is the caller's promise.
+    unsafe { as_function(quietly(libc::dlsym(libc::RTLD_NEXT, name.as_ptr()))) }
+}
+
+unsafe fn as_function<F>(address: *mut c_void) -> Option<F> {
+    // SAFETY: the caller vouches for `F`.
     (!address.is_null()).then(|| unsafe { std::mem::transmute_copy(&address) })
 }
 

@@ -5,6 +5,7 @@
 
 mod loader;
 mod mapping;
+mod own_heap;
 mod published;
 pub mod spawn;
 pub mod thread;
@@ -21,6 +22,7 @@ use std::time::Duration;
 
 pub use loader::*;
 pub use mapping::Mapping;
+pub use own_heap::OwnHeap;
 pub use published::Published;
 
 unsafe extern "C" {
@@ -56,6 +58,16 @@ pub fn for_each_variable(mut visit: impl FnMut(&[u8], &[u8])) {
             entry = entry.add(1);
         }
     }
+}
+
+/// True if the variable's value has `part` in it. This does not allocate.
+pub fn variable_holds(name: &str, part: &str) -> bool {
+    let mut is_found = false;
+    for_each_variable(|key, value| {
+        is_found |=
+            key == name.as_bytes() && value.windows(part.len()).any(|own| own == part.as_bytes());
+    });
+    is_found
 }
 
 /// An environment variable that is set and not empty. A setuid program sees none: its caller must

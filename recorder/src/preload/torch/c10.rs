@@ -4,7 +4,6 @@ use std::ffi::{CStr, c_int};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::preload::next;
 use crate::sys::thread::Entered;
 use crate::sys::{self, Published};
 
@@ -46,7 +45,7 @@ pub struct Originals {
 unsafe fn original<F>(name: &CStr) -> Option<F> {
     // Python loads the library locally, where the search order does not reach.
     // SAFETY: the caller's promise.
-    unsafe { sys::function(Some(c"libc10.so"), name).or_else(|| next::function(name)) }
+    unsafe { sys::function(Some(c"libc10.so"), name).or_else(|| sys::next_function(name)) }
 }
 
 #[inline]

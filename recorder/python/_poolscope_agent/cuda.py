@@ -17,8 +17,6 @@ CONF = "PYTORCH_CUDA_ALLOC_CONF"
 FRACTION = "per_process_memory_fraction"
 
 _is_observing = False
-failures_are_expected = False
-"""While this is set, a failure is not worth a snapshot."""
 
 
 def attach(torch: Any) -> None:
@@ -62,7 +60,7 @@ def check_reports(torch: Any) -> None:
 
 def observe_failure(torch: Any, device: int, _size: int, limit_bytes: int, _free: int) -> None:
     """PyTorch calls this without its lock, just before it raises the error."""
-    if failures_are_expected or not native.signal(Signal.WANTED):
+    if not native.signal(Signal.WANTED):
         return
     try:
         total_bytes = torch.cuda.get_device_properties(device).total_memory

@@ -42,7 +42,7 @@ class Signal(IntEnum):
     GPU_EVENTS = 8
     """Answers with how many events that GPU has had."""
     WANTED = 9
-    """Answers with 1 if tensors are recorded, and 2 if they are recorded exactly."""
+    """Answers with 1 if this thread's tensors are recorded, and 2 if they are recorded exactly."""
     TRACK = 10
     """Attaches to the CUDA allocator, and answers with 1. The number is 1 if entries name pools."""
     STAND_BY = 11

@@ -7,7 +7,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from _poolscope_agent import cuda, native
+from _poolscope_agent import native
 
 from ._command import Error
 from ._spans import phase
@@ -65,7 +65,6 @@ def _probe_torch(name: object, least: int, most: int | None, resolution: int) ->
     empty_cache = getattr(getattr(torch, device.type, None), "empty_cache", bool)
     allocate(0)
     empty_cache()
-    cuda.failures_are_expected = True
     native.signal(native.Signal.MUTE, 1)
     # The program's garbage must not be freed while its frees go unrecorded.
     collects = gc.isenabled()
@@ -75,7 +74,6 @@ def _probe_torch(name: object, least: int, most: int | None, resolution: int) ->
     finally:
         empty_cache()
         native.signal(native.Signal.MUTE, 0)
-        cuda.failures_are_expected = False
         if collects:
             gc.enable()
 

@@ -5,7 +5,7 @@
 //! be traced by `torch.compile`.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicU8, AtomicU32};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// Where spans are written.
@@ -19,7 +19,7 @@ pub trait Spans {
 pub enum Signal {
     Setup,
     Forward,
-    /// A tensor is made outside any module's call, while [`Training::awaits_any_tensor`].
+    /// A tensor is made outside any module's call, under [`Awaits::AnyTensor`].
     Tensor,
     /// A forward pass without gradients, which begins no step.
     Inference,
@@ -36,13 +36,25 @@ const FORWARD: &str = "forward";
 const BACKWARD: &str = "backward";
 const OPTIMIZER: &str = "optimizer";
 
+/// What would begin a forward pass.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Awaits {
+    /// A training pass is under way, or another thread trains.
+    Nothing,
+    /// A tensor made inside a module's call.
+    Module,
+    /// The same, with gradients: a pass without them is under way.
+    Gradients,
+    /// No module's call has been seen, so any tensor with gradients after the optimizer.
+    AnyTensor,
+}
+
 /// One for each trace, so a forked child never meets its lock held.
 #[derive(Default)]
 pub struct Training {
     state: Mutex<State>,
-    awaits_forward: AtomicBool,
-    awaits_any_tensor: AtomicBool,
-    is_inferring: AtomicBool,
+    /// An [`Awaits`], which each allocation reads without the lock.
+    awaits: AtomicU8,
     /// The thread that trains; 0 until that is known.
     thread: AtomicU32,
 }
@@ -66,19 +78,12 @@ impl Training {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// True if an allocation inside a module's call on this thread would begin a forward pass.
     #[inline]
-    pub fn awaits_forward(&self, thread: u32) -> bool {
-        self.awaits_forward.load(Relaxed) && [0, thread].contains(&self.thread.load(Relaxed))
-    }
-
-    /// Where no module's call has been seen, the first tensor after an optimizer begins the pass.
-    pub fn awaits_any_tensor(&self) -> bool {
-        self.awaits_any_tensor.load(Relaxed)
-    }
-
-    pub fn is_inferring(&self) -> bool {
-        self.is_inferring.load(Relaxed)
+    pub fn awaits(&self, thread: u32) -> Awaits {
+        use Awaits::*;
+        let trains = [0, thread].contains(&self.thread.load(Relaxed));
+        let is_set = |awaits: &Awaits| trains && *awaits as u8 == self.awaits.load(Relaxed);
+        [Module, Gradients, AnyTensor].into_iter().find(is_set).unwrap_or(Nothing)
     }
 
     pub fn is_set_up(&self) -> bool {
@@ -111,11 +116,13 @@ impl Training {
             Signal::OptimizerBegins(_) => state.in_optimizer = true,
             Signal::OptimizerEnds => (state.in_optimizer, state.step_is_done) = (false, true),
         }
-        let is_in_pass = matches!(signal, Signal::Forward | Signal::BackwardBegins(_));
-        self.awaits_forward.store(!is_in_pass, Relaxed);
-        self.awaits_any_tensor
-            .store(signal == Signal::OptimizerEnds && !state.sees_forward, Relaxed);
-        self.is_inferring.store(signal == Signal::Inference, Relaxed);
+        let awaits = match signal {
+            Signal::Forward | Signal::BackwardBegins(_) => Awaits::Nothing,
+            Signal::Inference => Awaits::Gradients,
+            Signal::OptimizerEnds if !state.sees_forward => Awaits::AnyTensor,
+            _ => Awaits::Module,
+        };
+        self.awaits.store(awaits as u8, Relaxed);
         if signal == Signal::Inference {
             if state.step_is_done && state.step.is_some() {
                 state.enter(None, spans);
@@ -166,8 +173,7 @@ impl Training {
     fn leave_phase(&self, state: &mut State, spans: &dyn Spans) {
         if state.phase.is_some() {
             state.enter(None, spans);
-            self.awaits_forward.store(true, Relaxed);
-            self.is_inferring.store(false, Relaxed);
+            self.awaits.store(Awaits::Module as u8, Relaxed);
         }
     }
 }

@@ -46,46 +46,65 @@ extern "C" fn poolscope_v1_stop(receive: extern "C" fn(*const u8, usize)) {
     }
 }
 
-/// One of `native.Signal`, with its argument. Some have an answer.
+// `native.Signal`, which says what each means.
+const SETUP: u32 = 0;
+const BACKWARD_BEGINS: u32 = 1;
+const BACKWARD_ENDS: u32 = 2;
+const OPTIMIZER_BEGINS: u32 = 3;
+const OPTIMIZER_ENDS: u32 = 4;
+const TRAINING_SPAN: u32 = 5;
+const MODULE_CALL: u32 = 6;
+const MUTE: u32 = 7;
+const GPU_EVENTS: u32 = 8;
+const WANTED: u32 = 9;
+const TRACK: u32 = 10;
+const STAND_BY: u32 = 11;
+const WATCH_END: u32 = 12;
+const EXIT: u32 = 13;
+
+/// One of those, with its argument. Some have an answer.
 #[unsafe(no_mangle)]
 extern "C" fn poolscope_v1_signal(signal: u32, number: u64) -> u64 {
     let train = |signal| recording(|session, thread| session.train(thread, signal)).unwrap_or(());
     match signal {
-        0 if recording(|session, _| session.training.is_set_up()) == Some(false) => {
+        SETUP if recording(|session, _| session.training.is_set_up()) == Some(false) => {
             train(Signal::Setup);
             return 1;
         }
-        1 | 2 => {
+        BACKWARD_BEGINS | BACKWARD_ENDS => {
             recording(|session, thread| {
-                torch::set_backward_caller(session, thread, signal == 1);
+                torch::set_backward_caller(session, thread, signal == BACKWARD_BEGINS);
                 let begins = Signal::BackwardBegins(session.thread_id(thread));
                 // `torch.autograd.grad` may be part of any phase.
                 if number != 0 {
-                    session.train(thread, if signal == 1 { begins } else { Signal::BackwardEnds });
+                    session.train(
+                        thread,
+                        if signal == BACKWARD_BEGINS { begins } else { Signal::BackwardEnds },
+                    );
                 }
             });
         }
-        3 => train(Signal::OptimizerBegins(number != 0)),
-        4 => train(Signal::OptimizerEnds),
-        5 => return recording(|session, _| session.training.innermost()).unwrap_or(0),
-        6 => torch::MODULE_CALL.store(number as usize, Relaxed),
-        7 => {
+        OPTIMIZER_BEGINS => train(Signal::OptimizerBegins(number != 0)),
+        OPTIMIZER_ENDS => train(Signal::OptimizerEnds),
+        TRAINING_SPAN => return recording(|session, _| session.training.innermost()).unwrap_or(0),
+        MODULE_CALL => torch::MODULE_CALL.store(number as usize, Relaxed),
+        MUTE => {
             torch::MUTED_THREAD.store(if number == 0 { 0 } else { sys::thread_id() }, Relaxed);
             return torch::MUTED_EVENTS.swap(0, Relaxed);
         }
-        8 => return devices::of(devices::gpu(number as u32)).events.load(Relaxed),
-        9 => {
-            let wanted = |session: &Session, _: &_| match session.pools.has_tensors() {
-                true => 1 + u64::from(session.is_exact),
-                false => 0,
+        GPU_EVENTS => return devices::of(devices::gpu(number as u32)).events.load(Relaxed),
+        WANTED => {
+            let wanted = |session: &Session, _: &_| {
+                let is_wanted = session.pools.has_tensors() && !torch::is_muted();
+                if is_wanted { 1 + u64::from(session.is_exact) } else { 0 }
             };
             return recording(wanted).unwrap_or(0);
         }
-        10 => return recording(|_, _| tracker::attach(number != 0).into()).unwrap_or(0),
-        11 => torch::stand_by(),
-        12 if number != 0 => python::begin_watch(),
-        12 => python::end_watch(),
-        13 => current::announce(Some(Ending::Exited { code: number as i32 & 0xff })),
+        TRACK => return recording(|_, _| tracker::attach(number != 0).into()).unwrap_or(0),
+        STAND_BY => torch::stand_by(),
+        WATCH_END if number != 0 => python::begin_watch(),
+        WATCH_END => python::end_watch(),
+        EXIT => current::announce(Some(Ending::Exited { code: number as i32 & 0xff })),
         _ => {}
     }
     0

@@ -16,7 +16,7 @@ use poolscope_schema::{Kind, Shape, StackId};
 use crate::stacks::python::Walk;
 use crate::sys;
 use crate::sys::thread::Entered;
-use crate::writer::training::Signal;
+use crate::writer::training::{Awaits, Signal};
 use crate::writer::{Session, current, pools};
 use c10::Device;
 
@@ -35,7 +35,7 @@ pub fn stand_by() {
 }
 
 #[inline]
-fn is_muted() -> bool {
+pub fn is_muted() -> bool {
     let muted = MUTED_THREAD.load(Relaxed);
     muted != 0 && muted == sys::thread_id()
 }
@@ -122,17 +122,19 @@ fn record(kind: Kind, address: u64, bytes: u64, totals: (u64, u64), device: Devi
 
 /// An allocation's stack. It may also show that a forward pass has begun.
 fn place(session: &Session, thread: &Entered) -> Option<StackId> {
-    let (id, training) = (session.thread_id(thread), &session.training);
+    let id = session.thread_id(thread);
     let Some(walk) = Walk::begin(id == session.pid) else {
         // In a backward pass, threads that run no Python work for whoever called it.
         return session.stacks.caller().or_else(|| session.native_stack(thread));
     };
-    if training.awaits_forward(id) {
+    let awaits = session.training.awaits(id);
+    if awaits != Awaits::Nothing {
         let trains = c10::originals().has_gradients.is_none_or(|has_gradients| has_gradients());
         let call = MODULE_CALL.load(Relaxed);
-        if (trains || !training.is_inferring()) && walk.places().any(|place| place.code == call) {
+        if (trains || awaits != Awaits::Gradients) && walk.places().any(|place| place.code == call)
+        {
             session.train(thread, if trains { Signal::Forward } else { Signal::Inference });
-        } else if trains && training.awaits_any_tensor() {
+        } else if trains && awaits == Awaits::AnyTensor {
             session.train(thread, Signal::Tensor);
         }
     }

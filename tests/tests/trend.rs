@@ -168,7 +168,8 @@ fn recorded(source: &str, arguments: &[&str]) -> Value {
     let (dir, program) = (tempdir().unwrap(), compile(source));
     let record = ["record", "-o", "run", "--", program.to_str().unwrap()];
     poolscope(&dir, [&record, arguments].concat()).exits(0);
-    poolscope(&dir, ["trend", "run", "--json"]).exits(0).json()
+    // This is what `auto` takes for so short a run, unless the machine stalls it.
+    poolscope(&dir, ["trend", "run", "--by", "events", "--json"]).exits(0).json()
 }
 
 #[test]

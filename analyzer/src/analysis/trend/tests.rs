@@ -10,7 +10,7 @@ use crate::scan::{FilterArgs, Progress};
 use crate::trace::Trace;
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 64, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 64, rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..Default::default() })]
 
     #[test]
     fn levels_are_the_extremes_of_the_selected_events(

@@ -144,6 +144,22 @@ fn what_profilers_get_wrong_about_json_is_let_pass() {
 }
 
 #[test]
+fn bare_quotation_marks_and_missing_values_are_read_as_kineto_means_them() {
+    let memory = memory(7, 1.0, 512, 512).to_string();
+    let pid = &serde_json::from_str::<serde_json::Value>(&memory).unwrap()["pid"];
+    for name in [r#"layer "a" fwd"#, r#"{"op": "mm", "n": 3}"#, r#"say "hi""#, r#"5" disk"#, "ab"] {
+        let text = format!(
+            r#"{{"note": "a /"b/", c", "traceEvents": [
+            {{ "ph": "X" , "cat": "cpu_op", "name": "{name}", "pid": {pid}, "tid": 7,
+              "ts": 0, "dur": 9, "args": {{"Process Group Description": , "last": }} }}, {memory}]}}"#
+        );
+        let trace = import(&text, &[]);
+        assert_eq!(trace.frames(trace.events[0].stack)[0].trim_end(), name);
+        refused(text.replace(r#""cpu_op","#, r#""cpu_op""#), &[], "a comma");
+    }
+}
+
+#[test]
 fn any_encoding_and_any_split_of_the_stream_give_the_same_trace() {
     let text = training().replace("forward", r#"f\u00f6r\"ward"#);
     let expected = import(&text, &[]);

@@ -1,14 +1,18 @@
 //! A pull reader for JSON of any size, in constant memory.
 //!
 //! It is ours because profilers print their JSON by hand, and strict parsers refuse real traces. It
-//! lets pass what they get wrong: spare commas, `nan`, raw control characters and bytes that are
-//! not UTF-8, Windows paths with single backslashes, and quotation marks inside a word.
+//! lets pass what they get wrong: spare commas, keys without a value, `nan`, raw control characters
+//! and bytes that are not UTF-8, Windows paths with single backslashes, and quotation marks that
+//! were not escaped.
 
 use std::io::Read;
 
 use super::fault::{Fault, Result};
 use super::window::Window;
 use crate::limits;
+
+/// How far the end of a string with bare quotation marks is looked for.
+const LOOSE_STRING_BYTES: usize = 16 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Shape {
@@ -104,7 +108,7 @@ impl<R: Read> Json<R> {
             if next != b'"' {
                 return Err(self.input.corrupt("a key in quotation marks should be here"));
             }
-            self.string(key)?;
+            self.string(key, true)?;
             if self.peek()? != b':' {
                 return Err(self.input.corrupt("a colon should be here"));
             }
@@ -173,8 +177,10 @@ impl<R: Read> Json<R> {
     #[inline]
     fn token(&mut self, text: Option<&mut Vec<u8>>) -> Result<()> {
         self.needs_comma = true;
-        if self.peek()? == b'"' {
-            return self.string(text);
+        match self.peek()? {
+            b'"' => return self.string(text, false),
+            b',' | b'}' if self.closers.last() == Some(&b'}') => return Ok(()),
+            _ => {}
         }
         let is_part =
             |byte: &u8| byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'-' | b'.');
@@ -194,24 +200,17 @@ impl<R: Read> Json<R> {
 
     /// A string that is skipped may have any length.
     #[inline]
-    fn string(&mut self, text: Option<&mut Vec<u8>>) -> Result<()> {
+    fn string(&mut self, text: Option<&mut Vec<u8>>, is_key: bool) -> Result<()> {
         self.input.consume(1);
         let (mut length, mut has_escapes) = (0, false);
-        loop {
+        let end = loop {
             let available = self.input.available();
             let found = memchr::memchr2(b'"', b'\\', &available[length..]).map(|at| length + at);
             match found.and_then(|at| Some((at, available[at], *available.get(at + 1)?))) {
                 Some((at, b'\\', _)) => (length, has_escapes) = (at + 2, true),
-                Some((at, _, b',' | b':' | b']' | b'}' | b' ' | b'\t' | b'\r' | b'\n')) => {
-                    match text {
-                        Some(text) if has_escapes => unescape(&available[..at], text),
-                        Some(text) => text.extend_from_slice(&available[..at]),
-                        None => {}
-                    }
-                    self.input.consume(at + 1);
-                    return Ok(());
-                }
-                Some((at, ..)) => length = at + 1,
+                Some((at, _, b',' | b']' | b'}' | b'\r' | b'\n')) => break at,
+                Some((at, ..)) if is_key => break at,
+                Some((at, ..)) => break self.end_of_loose_string(at)?,
                 None => {
                     length = found.unwrap_or(available.len());
                     if text.is_none() {
@@ -220,7 +219,36 @@ impl<R: Read> Json<R> {
                     self.need_more_of_token()?;
                 }
             }
+        };
+        let raw = &self.input.available()[..end];
+        match text {
+            Some(text) if has_escapes => unescape(raw, text),
+            Some(text) => text.extend_from_slice(raw),
+            None => {}
         }
+        self.input.consume(end + 1);
+        Ok(())
+    }
+
+    /// Where a value ends whose first quotation mark, at `first`, may be part of its text. Kineto
+    /// writes names such as `{"a": "b", "c": 1}` as they are. Marks inside come in pairs, so the end
+    /// is the next mark on the line that is left over and that JSON can go on from.
+    #[cold]
+    fn end_of_loose_string(&mut self, first: usize) -> Result<usize> {
+        while self.input.available().len() < first + LOOSE_STRING_BYTES && self.input.fill()? {}
+        let rest = &self.input.available()[first..];
+        let rest = &rest[..rest.len().min(LOOSE_STRING_BYTES)];
+        let can_end = |&at: &usize| {
+            matches!(rest[at + 1..].trim_ascii_start(), [] | [b',' | b']' | b'}', ..])
+        };
+        let lacks_comma = matches!(rest[1..].trim_ascii_start(), [b'"', ..]) && rest[1] != b'"';
+        if can_end(&0) || lacks_comma {
+            return Ok(first);
+        }
+        let line = &rest[..memchr::memchr(b'\n', rest).unwrap_or(rest.len())];
+        let marks = || memchr::memchr_iter(b'"', line);
+        let end = marks().step_by(2).find(can_end).or_else(|| marks().find(can_end));
+        Ok(first + end.unwrap_or(0))
     }
 
     #[cold]

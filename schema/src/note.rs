@@ -5,6 +5,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Flags, PoolId, StackId, Totals};
 
+/// The remarks by which a reader knows that a budget dropped marks and spans.
+pub const LOST_HISTORY: &str =
+    "to stay within its budget, the trace gave up its oldest marks and finished phases";
+pub const LOST_IN_USE: &str = "to stay within its budget, the trace gave up some stacks, phases and labels that were still in use";
+
 /// A fact, and where in the trace it holds.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Note {

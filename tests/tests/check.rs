@@ -84,6 +84,9 @@ fn a_baseline_is_a_run_or_its_saved_summary() {
         check(&dir, &format!("main --baseline {baseline} --max-regression 0")).exits(0);
         check(&dir, &format!("heap.pscope --baseline {baseline}")).exits(1);
     }
+    check(&dir, "b.pscope --baseline saved.json --step 3")
+        .exits(2)
+        .remarks("saved with no filters");
     fs::write(dir.path().join("cut.json"), &saved[..saved.len() / 2]).unwrap();
     check(&dir, "b.pscope --baseline cut.json").exits(2).remarks("summary RUN --json");
 }

@@ -1,6 +1,8 @@
 //! `poolscope diff`.
 
+use poolscope_tests::imported::gzip;
 use poolscope_tests::job::{Job, MIB};
+use poolscope_tests::viewed::run;
 use poolscope_tests::{Outcome, poolscope, public_data};
 use serde_json::json;
 use tempfile::tempdir;
@@ -57,6 +59,41 @@ fn another_gpu_is_compared_and_a_gap_is_named() {
 fn a_moment_or_a_pool_that_a_run_lacks_is_refused() {
     diff(Job::default(), Job::default(), &["--at", "oom"]).exits(2).remarks("a.pscope");
     diff(Job::default(), Job::default(), &["--pool", "heap"]).exits(2).remarks("gpu:0");
+}
+
+#[test]
+fn a_saved_summary_stands_for_its_run_in_all_but_call_sites() {
+    let dir = tempdir().unwrap();
+    for (name, rank, mib) in
+        [("main/a", 0, 50), ("main/b", 1, 60), ("main/c", 2, 40), ("new", 0, 80)]
+    {
+        let job = Job { rank: Some(rank), activations_bytes: mib * MIB, ..Job::default() };
+        job.write(dir.path().join(name).with_extension("pscope"));
+    }
+    let saved = run(&dir, "summary main --json").exits(0);
+    let utf16 = format!("\u{feff}{}", saved.stdout);
+    let forms = [
+        ("saved.json", saved.stdout.clone().into_bytes()),
+        ("sorted.json.gz", gzip(saved.json().to_string().as_bytes())),
+        ("utf16.json", utf16.encode_utf16().flat_map(u16::to_le_bytes).collect()),
+    ];
+    for (name, bytes) in forms {
+        std::fs::write(dir.path().join(name), bytes).unwrap();
+        for line in ["diff @ new.pscope", "diff new.pscope @ --pool cuda:0", "diff @ @ --process 2"]
+        {
+            let ask = |input| run(&dir, &format!("{} --json", line.replace('@', input))).exits(0);
+            let (whole, found) = (ask("main").json(), ask(name).remarks("saved summary").json());
+            for key in ["before", "after", "pools", "peak_rss_bytes"] {
+                assert_eq!(found[key], whole[key], "{line} {name} {key}");
+            }
+            assert!(found["sites"].is_null() && whole["sites"].is_array());
+        }
+        run(&dir, &format!("check main --baseline {name} --max-regression 0")).exits(0);
+        run(&dir, &format!("top {name}")).exits(2).remarks("give the run that it was made from");
+    }
+    run(&dir, "summary main --phase forward -o forward.json").exits(0);
+    run(&dir, "diff forward.json new.pscope --phase forward").exits(0);
+    run(&dir, "diff forward.json new.pscope").exits(2).remarks("saved with phase forward");
 }
 
 #[test]

@@ -91,3 +91,23 @@ fn many_processes_share_one_budget() {
     let traces = scratch.traces();
     assert_eq!(traces.iter().filter(|trace| trace["events"] == 300_001).count(), 12);
 }
+
+#[test]
+fn what_a_budget_took_of_steps_and_failures_is_not_passed_off_as_the_whole() {
+    let program = compile("steps.c");
+    let scratch = record_within(1, "--stacks off", &[program.to_str().unwrap(), "30000"]);
+    let trace = scratch.trace();
+    assert!(trace["history_is_incomplete"] == true && number(&trace["steps"]) < 30_000, "{trace}");
+    assert_eq!(pool(&trace, "heap")["phases"][0]["incomplete"], true);
+    let text = scratch.poolscope("summary run").exits(0).stdout;
+    assert!(text.contains(", at least "), "{text}");
+
+    let gate = |filters| scratch.poolscope(&format!("check run --max-peak 4MiB {filters}"));
+    gate("--phase work").exits(1);
+    gate("--phase work --step 29999").exits(0);
+
+    let blocks = |moment| scratch.poolscope(&format!("blocks run --json --at {moment}"));
+    let seq = |moment| number(&blocks(moment).exits(0).json()["at"]["next_seq"]);
+    assert!(seq("oom:2") < 100 && seq("oom:11") == seq("oom") && seq("oom") > 1_000_000);
+    blocks("oom:3").exits(2).remarks("the disk budget took it");
+}

@@ -215,3 +215,47 @@ fn ranks_are_overlaid_with_their_outlier() {
         &["4 ranks", "rank 2 (peak 15.0 MiB, outlier)", "rank 1 (peak 7.00 MiB, failed at ×)"],
     );
 }
+
+#[test]
+fn one_ranking_picks_among_pools_traces_and_a_ranks_processes() {
+    let directory = tempfile::tempdir().unwrap();
+    let save = |name: &str, rank, pools: &[(&str, u64)]| {
+        let names: Vec<&str> = pools.iter().map(|pool| pool.0).collect();
+        let mut script = Script::new(&names, Process { rank, ..Process::default() });
+        for (id, &(_, mib)) in (0..).zip(pools).filter(|(_, pool)| pool.1 > 0) {
+            script.event(id, Kind::Allocate, mib * MIB);
+        }
+        script.save(SUCCESS, directory.path().join(format!("run/{name}.pscope")));
+    };
+    let picks = |name: &str, pool: &str| {
+        let found = run(&directory, "blocks run --json").exits(0);
+        assert_eq!(found.remarks(&format!("using run/{name}.pscope")).json()["pool"], pool);
+    };
+    save("idle", None, &[("gpu:0", 0)]);
+    save("launcher", None, &[("heap", 900)]);
+    picks("launcher", "heap");
+    save("loader", Some(0), &[("cpu", 500)]);
+    picks("loader", "cpu");
+    save("both", None, &[("heap", 600), ("cpu", 1), ("gpu:0", 0)]);
+    picks("both", "heap");
+    for rank in 0..3 {
+        save(
+            &format!("worker{rank}"),
+            Some(rank),
+            &[("cpu", 700), ("gpu:0", 100 + u64::from(rank))],
+        );
+    }
+    picks("worker2", "gpu:0");
+    // Rank 0 is its GPU, not its loader.
+    assert_eq!(run(&directory, "summary run --json").exits(0).json()["outliers"], json!([]));
+}
+
+#[test]
+fn times_run_from_the_traces_start() {
+    let directory = directory();
+    let report = run(&directory, "summary t.pscope --step 1 --json").exits(0).json();
+    let keys = ["first_event_us", "last_event_us", "duration_us"];
+    assert_eq!(keys.map(|key| report["traces"][0][key].as_u64().unwrap()), [4000, 6000, 7000]);
+    let text = run(&directory, "summary t.pscope --step 1").exits(0).stdout;
+    assert_holds(&text, &["Duration  7.00 ms", "3 from 4.00 ms to 6.00 ms, 2 steps"]);
+}

@@ -4,6 +4,7 @@ pub mod blocks;
 pub mod chart;
 pub mod check;
 pub mod diff;
+pub mod gpu;
 pub mod moment;
 pub mod outcome;
 pub mod phases;
@@ -19,4 +20,9 @@ pub mod why;
 /// True for the pool of any accelerator.
 pub fn is_gpu(pool_name: &str) -> bool {
     pool_name.starts_with("gpu:")
+}
+
+/// True for the pools of a framework's tensors.
+pub fn holds_tensors(pool_name: &str) -> bool {
+    pool_name == "cpu" || is_gpu(pool_name)
 }

@@ -3,11 +3,12 @@
 use std::fmt;
 use std::str::FromStr;
 
-use poolscope_schema::chunk::{ChunkDecoder, Peak};
+use poolscope_schema::chunk::{ChunkDecoder, Peak, PoolSummary};
 use poolscope_schema::note::CheckpointReason;
 use poolscope_schema::{Columns, Event, Kind, PoolId};
 use serde::Serialize;
 
+use super::state::sum;
 use crate::trace::{Span, Trace};
 use crate::units::{self, ParseError};
 use crate::{Error, Result};
@@ -198,18 +199,32 @@ pub fn outlined_failures(trace: &Trace, pool: PoolId) -> impl DoubleEndedIterato
 }
 
 fn after_failure(trace: &Trace, pool: PoolId, number: Option<u64>) -> Result<u64> {
-    let mut seqs = outlined_failures(trace, pool).chain(failures(trace, pool).map(|e| e.seq));
-    let found = match number {
-        None => seqs.next_back(),
-        Some(number) => number.checked_sub(1).and_then(|skipped| seqs.nth(skipped as usize)),
+    let count = |own: Option<&PoolSummary>| own.map_or(0, |own| own.count(Kind::Failed));
+    let outlines = trace.pieces().iter().filter(|piece| piece.is_outline);
+    let outlined = sum(outlines.map(|piece| count(trace.summary(piece).pool(pool))));
+    let (all, mut detailed) = (count(trace.pool_summary(pool)), failures(trace, pool));
+    let wanted = number.unwrap_or(all);
+    let found = match wanted {
+        0 => None,
+        // A budget keeps the states of the earliest.
+        _ if wanted <= outlined => outlined_failures(trace, pool).nth(wanted as usize - 1),
+        _ if wanted == all => detailed.next_back().map(|event| event.seq),
+        _ => detailed.nth((wanted - outlined - 1) as usize).map(|event| event.seq),
     };
     found.map(|seq| seq.saturating_add(1)).ok_or_else(|| {
         let name = trace.meta().pool(pool).map_or("", |pool| &pool.name);
-        let (which, help) = match number {
-            None => (String::new(), "try the moment `peak` or `end`"),
-            Some(n) => (format!(" number {n}"), "they count from 1, and `oom` names the last"),
+        let (what, help) = match number {
+            _ if (1..=outlined).contains(&wanted) => (
+                format!("record of failed allocation {wanted}"),
+                "the disk budget took it; `oom:1` names the first, and a larger --max-size keeps more",
+            ),
+            None => ("failed allocation".to_owned(), "try the moment `peak` or `end`"),
+            Some(_) => (
+                format!("failed allocation number {wanted}"),
+                "they count from 1, and `oom` names the last",
+            ),
         };
-        Error::lacks(trace.path(), format!("failed allocation{which} in pool {name}"), help)
+        Error::lacks(trace.path(), format!("{what} in pool {name}"), help)
     })
 }
 

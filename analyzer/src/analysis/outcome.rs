@@ -4,16 +4,16 @@ use std::cmp::Reverse;
 
 use poolscope_schema::note::{Ending, Pool};
 use poolscope_schema::{Kind, PoolId};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::moment::{failures, outlined_failures};
 use super::phases::{self, SpanIndex};
 use super::reach::is_prelude;
 use super::why::Casualty;
-use crate::analysis::is_gpu;
+use crate::analysis::{holds_tensors, is_gpu};
 use crate::trace::{State, Trace};
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Status {
     Ok,
@@ -43,7 +43,8 @@ impl Status {
     }
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Outcome {
     pub status: Status,
     /// The type of the error that the program reported; or else `OOMKilled`, `OutOfMemory` or the
@@ -132,31 +133,83 @@ pub fn peak_allocated_bytes(trace: &Trace, pool: &Pool) -> u64 {
     reached.max(pool.opening.allocated_bytes)
 }
 
-/// The pool that failed, else the one with the highest peak, a GPU's before the host's.
+/// How much a pool matters, against the others of its process and of its run.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Weight {
+    is_used: bool,
+    is_gpu: bool,
+    /// A launcher's heap is no match for its workers' pools, however few tensors they have.
+    process_has_tensors: bool,
+    covers_the_job: bool,
+    pub peak_bytes: u64,
+}
+
+impl Weight {
+    /// `process` names all the pools of the pool's process.
+    pub fn new<'a>(
+        name: &str,
+        is_prelude: bool,
+        peak_bytes: u64,
+        mut process: impl Iterator<Item = &'a String>,
+    ) -> Weight {
+        Weight {
+            is_used: peak_bytes > 0,
+            is_gpu: is_gpu(name),
+            process_has_tensors: process.any(|name| holds_tensors(name)),
+            covers_the_job: !is_prelude,
+            peak_bytes,
+        }
+    }
+
+    pub fn of(trace: &Trace, pool: &Pool) -> Weight {
+        let process = trace.meta().pools.iter().map(|pool| &pool.name);
+        Weight::new(&pool.name, is_prelude(pool), peak_allocated_bytes(trace, pool), process)
+    }
+}
+
+/// The pool that failed, else the weightiest.
 pub fn main_pool(trace: &Trace) -> Option<&Pool> {
     let pools = trace.meta().pools.iter().rev();
-    pools.max_by_key(|pool| (has_failures(trace, pool.id), weight(trace, pool)))
+    pools.max_by_key(|pool| (has_failures(trace, pool.id), Weight::of(trace, pool)))
 }
 
 /// Orders a run's traces: one with something to show, then the first to run out of memory (the
-/// others often only follow it), then one that failed, then the highest peak.
-/// With a `pool`, only that pool's peak counts.
-pub fn interest(trace: &Trace, pool: Option<PoolId>) -> impl Ord + Send + use<> {
-    let pool = pool.map_or_else(|| main_pool(trace), |id| trace.meta().pool(id));
-    let weight = pool.map(|pool| weight(trace, pool)).filter(|weight| weight.1 > 0);
-    let rss = trace.meta().samples.iter().filter_map(|(_, sample)| sample.rss_bytes).max();
-    let status = status(trace);
-    let casualty = (status == Status::Oom).then(|| Casualty::of(trace)).flatten();
-    let earliness = casualty.map(|casualty| Reverse(casualty.order()));
-    // A launcher's heap is no match for its workers' tensors, however few.
-    let has_tensors =
-        trace.meta().pools.iter().any(|pool| pool.name == "cpu" || is_gpu(&pool.name));
-    (weight.is_some(), earliness, status.is_failure(), has_tensors, weight, rss)
+/// others often only follow it), then one that failed, then the weightiest.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Interest {
+    has_something_to_show: bool,
+    /// `None` unless memory ran out. An unknown time is the latest.
+    earliness: Option<Reverse<u64>>,
+    failed: bool,
+    weight: Option<Weight>,
+    rss_bytes: Option<u64>,
 }
 
-fn weight(trace: &Trace, pool: &Pool) -> ((bool, bool), u64) {
-    let peak_bytes = peak_allocated_bytes(trace, pool);
-    ((is_gpu(&pool.name) && peak_bytes > 0, !is_prelude(pool)), peak_bytes)
+impl Interest {
+    pub fn new(
+        status: Status,
+        failed_unix_us: Option<u64>,
+        weight: Option<Weight>,
+        rss_bytes: Option<u64>,
+    ) -> Interest {
+        let weight = weight.filter(|weight| weight.is_used);
+        Interest {
+            has_something_to_show: weight.is_some(),
+            earliness: (status == Status::Oom).then(|| Reverse(failed_unix_us.unwrap_or(u64::MAX))),
+            failed: status.is_failure(),
+            weight,
+            rss_bytes,
+        }
+    }
+
+    /// With a `pool`, only that pool's weight counts.
+    pub fn of(trace: &Trace, pool: Option<PoolId>) -> Interest {
+        let pool = pool.map_or_else(|| main_pool(trace), |id| trace.meta().pool(id));
+        let rss = trace.meta().samples.iter().filter_map(|(_, sample)| sample.rss_bytes).max();
+        let status = status(trace);
+        let failed_us = (status == Status::Oom).then(|| Casualty::of(trace)?.unix_us).flatten();
+        Interest::new(status, failed_us, pool.map(|pool| Weight::of(trace, pool)), rss)
+    }
 }
 
 fn has_failures(trace: &Trace, pool: PoolId) -> bool {

@@ -1,7 +1,5 @@
 //! `poolscope check`.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
@@ -9,6 +7,7 @@ use rayon::prelude::*;
 use super::context::{Choice, Context};
 use crate::analysis::check::{Baseline, Check, Finding, Gate, Limits, Tolerance};
 use crate::analysis::summary::{Request, TraceSummary};
+use crate::input::Opened;
 use crate::render::check::report;
 use crate::scan::{FilterArgs, Progress};
 use crate::{Error, Result, input, units};
@@ -113,21 +112,20 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
 
 fn baseline(path: &Path, args: &Args, context: &Context) -> Result<Baseline> {
     let mut baseline = Baseline::default();
-    if let Some(saved) = saved_summary(path)? {
-        baseline = Baseline::from_saved(saved).map_err(|cause| Error::Import {
-            path: path.to_owned(),
-            cause: cause.into(),
-            help: "save a baseline with `poolscope summary RUN --json`".to_owned(),
-        })?;
-    } else {
-        for path in context.expand(&[path])? {
-            let trace = input::open(&path, &args.choice.options)?;
-            if let Ok(filter) = args.filters.resolve(&trace, None)
-                && args.choice.admits(&trace)
-            {
-                let request = Request { filter, brief: true, ..Default::default() };
-                baseline.add(&TraceSummary::of(&trace, &request, &Progress::default()));
-                context.review(&trace);
+    for path in context.expand(&[path])? {
+        match input::open_or_saved(&path, &args.choice.options)? {
+            Opened::Saved(runs) => {
+                let traces = args.choice.saved_traces(runs, &path, &args.filters)?;
+                traces.iter().for_each(|summary| baseline.add(summary));
+            }
+            Opened::Trace(trace) => {
+                if let Ok(filter) = args.filters.resolve(&trace, None)
+                    && args.choice.admits(&trace)
+                {
+                    let request = Request { filter, brief: true, ..Default::default() };
+                    baseline.add(&TraceSummary::of(&trace, &request, &Progress::default()));
+                    context.review(&trace);
+                }
             }
         }
     }
@@ -137,13 +135,4 @@ fn baseline(path: &Path, args: &Args, context: &Context) -> Result<Baseline> {
         return Err(Error::lacks(path, "pools to compare with", help));
     }
     Ok(baseline)
-}
-
-fn saved_summary(path: &Path) -> Result<Option<BufReader<File>>> {
-    if !path.is_file() {
-        return Ok(None);
-    }
-    let failed = |cause| Error::read(path, cause);
-    let mut file = BufReader::new(File::open(path).map_err(failed)?);
-    Ok(Baseline::is_saved(file.fill_buf().map_err(failed)?).then_some(file))
 }

@@ -1,15 +1,18 @@
 //! `poolscope diff`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::arguments::most_rows;
 use super::context::{Choice, Context};
-use crate::analysis::diff::{Diff, Request};
+use crate::analysis::diff::{Diff, Request, Side};
 use crate::analysis::moment::Moment;
-use crate::analysis::outcome::main_pool;
+use crate::analysis::summary::{self, PoolReport, Runs, TraceSummary};
+use crate::input::Opened;
 use crate::render::diff::report;
 use crate::render::text::Format;
-use crate::scan::{FilterArgs, find_pool};
+use crate::scan::{FilterArgs, Progress, find_pool_among};
+use crate::trace::Trace;
 use crate::{Error, Result};
 
 const EXAMPLES: &str = "\
@@ -21,7 +24,7 @@ Examples:
 #[derive(Debug, clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// The earlier run: a trace, a run directory, or a file to import
+    /// The earlier run: a trace, a run directory, a file to import, or a saved `summary --json`
     before: PathBuf,
     /// The later run
     after: PathBuf,
@@ -44,36 +47,79 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<()> {
-    let before = context.open(&args.before, &args.choice)?;
-    let after = context.open(&args.after, &args.choice)?;
-    for trace in [&before, &after] {
-        let meta = trace.meta();
-        if meta.pools.is_empty() && meta.samples.iter().all(|sample| sample.1.rss_bytes.is_none()) {
-            let help = "`diff` compares traces; `poolscope trend` judges a series";
-            return Err(Error::lacks(trace.path(), "pools, and no samples of RSS", help));
+    let before = context.open_or_saved(&args.before, &args.choice)?;
+    let after = context.open_or_saved(&args.after, &args.choice)?;
+    let (mut was, mut is) =
+        (side(&before, &args.before, args, context)?, side(&after, &args.after, args, context)?);
+    if let Some(name) = &args.choice.pool {
+        for side in [&mut is, &mut was] {
+            side.pool = Some(pool_named(&side.summary, name)?.name.clone());
+        }
+    } else {
+        let has = |side: &Side, name: &String| pool_named(&side.summary, name).is_ok();
+        is.pool = is.summary.main_pool.clone();
+        // The same job may have run on another GPU.
+        let stand_in = was.summary.main_pool.clone().filter(|name| !has(&is, name));
+        was.pool = is.pool.clone().filter(|name| has(&was, name)).or(stand_in);
+        if let Some(name) = is.pool.as_ref().filter(|_| is.summary.pools.len() > 1) {
+            context.remark(format!("using pool {name} for call sites; --pool chooses another"));
         }
     }
-    let has_pools = !after.meta().pools.is_empty() || args.choice.pool.is_some();
-    let after_pool = has_pools.then(|| context.pool(&after, &args.choice)).transpose()?;
-    let name = after_pool.and_then(|pool| after.meta().pool(pool)).map(|pool| pool.name.as_str());
-    // The same job may have run on another GPU.
-    let before_pool = match name.map(|name| find_pool(&before, name)) {
-        Some(Ok(pool)) => Some(pool),
-        Some(Err(error)) if args.choice.pool.is_some() => return Err(error),
-        _ => main_pool(&before)
-            .filter(|pool| find_pool(&after, &pool.name).is_err())
-            .map(|pool| pool.id),
-    };
     let request = Request {
         at: args.at.clone(),
         filters: args.filters.clone(),
         only_given_pools: args.choice.pool.is_some(),
         limit: most_rows(args.limit),
     };
-    let diff = context.with_progress("Comparing", |progress| {
-        Diff::of((&before, before_pool), (&after, after_pool), &request, progress)
-    })?;
+    let diff = context.with_progress("Comparing", |_| Diff::of(was, is, &request))?;
     diff.remarks.iter().for_each(|remark| context.remark(remark));
     let format = if args.markdown { Format::Markdown } else { Format::Text };
     if args.json { context.print_json(&diff) } else { context.print(report(&diff, format)) }
+}
+
+fn side<'a>(
+    opened: &'a Opened<Arc<Trace>, Runs>,
+    input: &Path,
+    args: &Args,
+    context: &Context,
+) -> Result<Side<'a>> {
+    let (summary, trace) = match opened {
+        Opened::Trace(trace) => {
+            let filter = args.filters.resolve(trace, None)?;
+            let request = summary::Request { filter, ..Default::default() };
+            let summarize = |progress: &Progress| TraceSummary::of(trace, &request, progress);
+            (context.with_progress("Summing", summarize), Some(&**trace))
+        }
+        Opened::Saved(runs) => (saved_trace(runs, input, args, context)?, None),
+    };
+    let has_rss = summary.system.as_ref().is_some_and(|system| system.peak_rss_bytes.is_some());
+    if summary.pools.is_empty() && !has_rss {
+        let help = "`diff` compares traces; `poolscope trend` judges a series";
+        return Err(Error::lacks(Path::new(&summary.path), "pools, and no samples of RSS", help));
+    }
+    Ok(Side { summary, trace, pool: None })
+}
+
+/// The trace that would have been picked from the run itself.
+fn saved_trace(runs: &Runs, input: &Path, args: &Args, context: &Context) -> Result<TraceSummary> {
+    let traces = args.choice.saved_traces(runs.clone(), input, &args.filters)?;
+    let are_several = traces.len() > 1;
+    let best = traces.into_iter().rev().max_by_key(|trace| {
+        let pool = args.choice.pool.as_deref().map(|name| pool_named(trace, name).ok());
+        (!matches!(pool, Some(None)), trace.interest(pool.flatten()))
+    });
+    let best = best.ok_or_else(|| match args.choice.process {
+        Some(_) => args.choice.no_such_process(input),
+        None => Error::lacks(input, "traces", "save it again with `poolscope summary RUN --json`"),
+    })?;
+    if are_several {
+        let (path, input) = (&best.path, input.display());
+        context.remark(format!("using {path} of the traces in {input}; --process chooses another"));
+    }
+    Ok(best)
+}
+
+fn pool_named<'a>(summary: &'a TraceSummary, name: &str) -> Result<&'a PoolReport> {
+    let names: Vec<&str> = summary.pools.iter().map(|pool| pool.name.as_str()).collect();
+    Ok(&summary.pools[find_pool_among(Path::new(&summary.path), &names, name)?])
 }

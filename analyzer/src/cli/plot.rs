@@ -197,8 +197,7 @@ fn draw_overlay(args: &Args, context: &Context) -> Result<Canvas> {
         let Some(pool) = pool else { return Ok(None) };
         let chart = Chart::of(&trace, pool, &filter, &options, &Progress::default())?;
         context.review_damage(&trace);
-        let (rank, failed) = (trace.meta().process.rank, outcome::status(&trace).is_failure());
-        Ok(Some(Contender::new(name(path), rank, failed, &chart)))
+        Ok(Some(Contender::new(name(path), &trace, pool, &chart)))
     };
     let results: Vec<_> = context.with_progress("Drawing", |progress| {
         progress.expect(paths.len() as u64);

@@ -80,10 +80,11 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
     }
     let is_alone = files.len() == 1;
     let output = context.create(&args.output)?;
-    let runs = Runs::new(match files.as_slice() {
+    let mut runs = Runs::new(match files.as_slice() {
         [(path, None)] => vec![one(path, args, context)?],
         _ => many(files, args, context)?,
     });
+    runs.filters = args.filters.described();
     for trace in &runs.traces {
         remark_on_figures(trace, args, context);
     }

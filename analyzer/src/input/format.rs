@@ -3,6 +3,7 @@
 use poolscope_schema::record::MAGIC;
 
 use super::fault::{Fault, Result, SNAPSHOT_HELP};
+use super::json::{Json, Shape};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Format {
@@ -40,6 +41,23 @@ pub fn of(head: &[u8]) -> Result<Format> {
         _ => return Ok(Format::Text),
     };
     Err(Fault::OtherFormat { what, help })
+}
+
+/// True for text that begins as `poolscope summary --json` does, in whatever order a tool that it
+/// passed through has left the keys.
+pub fn is_saved_summary(head: &[u8]) -> bool {
+    let (mut json, mut key) = (Json::new(head), Vec::new());
+    let mut find_traces = || -> Result<bool> {
+        if json.shape()? != Shape::Object {
+            return Ok(false);
+        }
+        json.enter()?;
+        while json.next_member(&mut key)? && key != b"traces" {
+            json.skip()?;
+        }
+        Ok(key == b"traces" && json.shape()? == Shape::Array)
+    };
+    find_traces().unwrap_or(false) && contains(head, b"\"pools\"")
 }
 
 fn contains(bytes: &[u8], part: &[u8]) -> bool {

@@ -17,9 +17,12 @@ mod source;
 mod text;
 mod window;
 
+use std::convert::Infallible;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
 
 pub use self::fault::Fault;
 use self::format::Format;
@@ -78,34 +81,91 @@ pub fn expand(input: &Path) -> Result<Vec<PathBuf>> {
     Err(Error::lacks(input, "traces", help))
 }
 
+/// What a file holds.
+pub enum Opened<T, S> {
+    Trace(T),
+    /// What `poolscope summary --json` wrote.
+    Saved(S),
+}
+
 /// Opens one file, pipe or [`STANDARD_INPUT`] as a trace.
 pub fn open(path: &Path, options: &Options) -> Result<Trace> {
+    open_with(path, options, refuse_saved).map(only_trace)
+}
+
+/// Like [`open`], for a command that can also use a saved summary.
+pub fn open_or_saved<S: DeserializeOwned>(
+    path: &Path,
+    options: &Options,
+) -> Result<Opened<Trace, S>> {
+    open_with(path, options, |source| {
+        serde_json::from_reader(io::BufReader::new(source)).map_err(|error| match error.is_io() {
+            true => io::Error::from(error).into(),
+            false => Fault::Content {
+                cause: format!("this saved summary is damaged: {error}"),
+                help: "save it again with `poolscope summary RUN --json`".to_owned(),
+            },
+        })
+    })
+}
+
+/// Reads a stream of any format as a trace. Messages call it `name`.
+pub fn read(name: &Path, reader: impl Read, options: &Options) -> Result<Trace> {
+    read_with(name, reader, options, refuse_saved).map(only_trace)
+}
+
+type ReadSaved<S> = fn(Source) -> fault::Result<S>;
+
+fn refuse_saved(_: Source) -> fault::Result<Infallible> {
+    Err(Fault::OtherFormat {
+        what: "a saved summary, which holds no events",
+        help: "give the run that it was made from; only `diff` and `check --baseline` take a summary",
+    })
+}
+
+fn only_trace(opened: Opened<Trace, Infallible>) -> Trace {
+    let Opened::Trace(trace) = opened;
+    trace
+}
+
+fn open_with<S>(path: &Path, options: &Options, saved: ReadSaved<S>) -> Result<Opened<Trace, S>> {
     if path == Path::new(STANDARD_INPUT) {
-        return read(path, io::stdin().lock(), options);
+        return read_with(path, io::stdin().lock(), options, saved);
     }
     let file = File::open(path).map_err(|cause| Error::read(path, cause))?;
     let is_regular = file.metadata().is_ok_and(|metadata| metadata.is_file());
     let source = Source::new(file).map_err(|fault| fault.about(path))?;
     if is_regular && matches!(format::of(source.head()), Ok(Format::Trace)) {
-        return Trace::open(path);
+        return Ok(Opened::Trace(Trace::open(path)?));
     }
-    read(path, source, options)
+    read_with(path, source, options, saved)
 }
 
-/// Reads a stream of any format as a trace. Messages call it `name`.
-pub fn read(name: &Path, reader: impl Read, options: &Options) -> Result<Trace> {
-    let file = translate(reader, options).map_err(|fault| fault.about(name))?;
-    Trace::from_file(name, &file)
+fn read_with<S>(
+    name: &Path,
+    reader: impl Read,
+    options: &Options,
+    saved: ReadSaved<S>,
+) -> Result<Opened<Trace, S>> {
+    let about = |fault: Fault| fault.about(name);
+    let source = Source::decompressed(reader).map_err(about)?;
+    let file = match format::of(source.head()).map_err(about)? {
+        Format::Trace => copy(source),
+        Format::Pickle => translated(|sink| snapshot::import(source, sink)),
+        Format::Text => {
+            let source = text::decoded(source).map_err(about)?;
+            if options.column.is_none() && format::is_saved_summary(source.head()) {
+                return saved(source).map(Opened::Saved).map_err(about);
+            }
+            translated(|sink| import_text(source, options, sink))
+        }
+    };
+    Ok(Opened::Trace(Trace::from_file(name, &file.map_err(about)?)?))
 }
 
-fn translate(reader: impl Read, options: &Options) -> fault::Result<File> {
-    let source = Source::decompressed(reader)?;
+fn translated(import: impl FnOnce(&mut Sink) -> fault::Result<()>) -> fault::Result<File> {
     let mut sink = Sink::new()?;
-    match format::of(source.head())? {
-        Format::Trace => return copy(source),
-        Format::Pickle => snapshot::import(source, &mut sink)?,
-        Format::Text => import_text(text::decoded(source)?, options, &mut sink)?,
-    }
+    import(&mut sink)?;
     sink.finish()
 }
 

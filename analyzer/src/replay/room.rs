@@ -9,6 +9,7 @@ use poolscope_schema::{Columns, Event, Kind};
 
 use super::caching::{MIB, Settings};
 use super::policy::Device;
+use crate::analysis::gpu;
 use crate::trace::Trace;
 
 /// A driver can refuse a request that its own count of free memory covers by about this much.
@@ -184,8 +185,8 @@ impl Known {
 /// The pool's own word on its capacity, or else its device's size in the samples.
 fn stated_total(trace: &Trace, pool: &Pool) -> Option<u64> {
     pool.capacity_bytes.or_else(|| {
-        let index: u32 = pool.name.strip_prefix("gpu:")?.parse().ok()?;
-        let mut devices = trace.meta().samples.iter().rev().flat_map(|(_, sample)| &sample.devices);
-        devices.find(|device| device.index == index).map(|device| device.total_bytes)
+        let index = gpu::sampled_index(trace, pool)?;
+        let mut samples = trace.meta().samples.iter().rev();
+        Some(samples.find_map(|(_, sample)| gpu::in_sample(sample, index))?.total_bytes)
     })
 }

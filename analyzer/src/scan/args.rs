@@ -1,6 +1,7 @@
 //! The filters as the user gives them, and their translation into one trace's terms.
 
 use std::ops::RangeInclusive;
+use std::path::Path;
 
 use poolscope_schema::{Columns, Kind, PoolId};
 
@@ -77,7 +78,17 @@ impl FilterArgs {
             windows: phases.into_iter().chain(steps).collect::<Result<_>>()?,
             threads: self.thread.clone(),
             streams: self.stream.clone(),
+            misses_spans: self.misses_spans(trace.meta()),
         })
+    }
+
+    /// A budget drops the oldest spans, so steps after the first that is left are whole.
+    fn misses_spans(&self, meta: &Meta) -> bool {
+        meta.history_was_thinned()
+            && match (&self.step, meta.spans.iter().find_map(|span| span.step)) {
+                (Some(steps), Some(first)) => *steps.start() <= first,
+                _ => !self.phase.is_empty(),
+            }
     }
 
     /// The error for filters that select none of `trace`'s events.
@@ -123,16 +134,27 @@ impl FilterArgs {
             parts.into_iter().filter_map(|(name, value)| Some(format!("{name} {}", value?)));
         given.collect::<Vec<_>>().join(", ")
     }
+
+    /// The same, or `None` without filters.
+    pub fn described(&self) -> Option<String> {
+        (!self.is_empty()).then(|| self.describe())
+    }
 }
 
 /// The pool of this name. `cuda:0` stands for `gpu:0`.
 pub fn find_pool(trace: &Trace, name: &str) -> Result<PoolId> {
     let pools = &trace.meta().pools;
+    let names: Vec<&str> = pools.iter().map(|pool| pool.name.as_str()).collect();
+    Ok(pools[find_pool_among(trace.path(), &names, name)?].id)
+}
+
+/// The same among the `names` of the pools of `input`.
+pub fn find_pool_among(input: &Path, names: &[&str], name: &str) -> Result<usize> {
     let usual = name.to_lowercase().replace("cuda:", "gpu:");
-    let named = |name: &str| pools.iter().find(|pool| pool.name == name);
-    named(name).or_else(|| named(&usual)).map(|pool| pool.id).ok_or_else(|| {
-        let names = pools.iter().map(|pool| pool.name.as_str());
-        Error::lacks(trace.path(), format!("pool `{name}`"), choices("pools", "--pool", names))
+    let named = |name: &str| names.iter().position(|&own| own == name);
+    named(name).or_else(|| named(&usual)).ok_or_else(|| {
+        let help = choices("pools", "--pool", names.iter().copied());
+        Error::lacks(input, format!("pool `{name}`"), help)
     })
 }
 

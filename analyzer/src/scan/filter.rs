@@ -25,6 +25,8 @@ pub struct Filter {
     pub(super) windows: Vec<Windows>,
     pub(super) threads: Vec<u32>,
     pub(super) streams: Vec<u64>,
+    /// A budget may have dropped phases or steps that were asked for.
+    pub misses_spans: bool,
 }
 
 /// How many of a piece's events are in a selected place.
@@ -47,6 +49,7 @@ impl Default for Filter {
             windows: Vec::new(),
             threads: Vec::new(),
             streams: Vec::new(),
+            misses_spans: false,
         }
     }
 }

@@ -9,7 +9,7 @@ mod stats;
 pub(crate) mod testing;
 mod windows;
 
-pub use args::{FilterArgs, Interval, find_pool, kind_name};
+pub use args::{FilterArgs, Interval, find_pool, find_pool_among, kind_name};
 pub use filter::{Coverage, Filter};
 pub use fold::{Scratch, fold_pieces, map_in_order};
 pub use progress::Progress;

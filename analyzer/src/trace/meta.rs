@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use foldhash::HashMap;
-use poolscope_schema::note::{Ending, Frame, Gap, Module, Point, Pool, Process, Sample, Stack};
+use poolscope_schema::note::{
+    Ending, Frame, Gap, LOST_HISTORY, LOST_IN_USE, Module, Point, Pool, Process, Sample, Stack,
+};
 use poolscope_schema::{Body, Note, PoolId, StackId, Summary};
 
 /// Where a note stands: just before the event `seq`.
@@ -87,6 +89,11 @@ impl Meta {
     pub fn step_count(&self) -> usize {
         let numbers = || self.spans.iter().filter_map(|span| span.step);
         numbers().take(1).count() + numbers().zip(numbers().skip(1)).filter(|(a, b)| a != b).count()
+    }
+
+    /// True if a budget dropped some marks, phases or steps.
+    pub fn history_was_thinned(&self) -> bool {
+        self.remarks.iter().any(|remark| [LOST_HISTORY, LOST_IN_USE].contains(&remark.as_str()))
     }
 
     /// `span` and the spans around it, innermost first.

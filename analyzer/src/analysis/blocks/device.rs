@@ -1,9 +1,10 @@
 //! The physical memory under a pool, as far as the trace tells.
 
 use poolscope_schema::Event;
-use poolscope_schema::note::{DeviceSample, Pool, Sample};
+use poolscope_schema::note::{Pool, Sample};
 use serde::Serialize;
 
+use crate::analysis::{gpu, is_gpu};
 use crate::trace::Trace;
 
 /// A GPU's memory, or the machine's for a pool on the host. Other processes use it too.
@@ -36,29 +37,18 @@ impl Physical {
     }
 
     fn sampled(trace: &Trace, pool: &Pool, sample: &Sample) -> Option<Physical> {
-        let Some(number) = pool.name.strip_prefix("gpu:") else {
+        if !is_gpu(&pool.name) {
             return Some(Physical {
                 used_bytes: sample.machine_used_bytes,
                 free_bytes: sample.machine_available_bytes,
                 total_bytes: sample.machine_total_bytes,
             });
-        };
-        let device = sampled_device(trace, number.parse().ok()?, &sample.devices)?;
+        }
+        let device = gpu::in_sample(sample, gpu::sampled_index(trace, pool)?)?;
         Some(Physical {
             used_bytes: Some(device.used_bytes),
             free_bytes: device.total_bytes.checked_sub(device.used_bytes),
             total_bytes: Some(device.total_bytes),
         })
     }
-}
-
-/// Samples number the machine's GPUs, and a program only those that it is shown.
-fn sampled_device(trace: &Trace, number: u32, devices: &[DeviceSample]) -> Option<DeviceSample> {
-    let mut environment = trace.meta().process.environment.iter();
-    let index = match (devices, environment.find(|(key, _)| key == "CUDA_VISIBLE_DEVICES")) {
-        ([only], _) if number == 0 => only.index,
-        (_, Some((_, shown))) => shown.split(',').nth(number as usize)?.trim().parse().ok()?,
-        (_, None) => number,
-    };
-    devices.iter().find(|device| device.index == index).copied()
 }

@@ -1,8 +1,10 @@
 //! Charts of plain lines: an imported series, system samples, and the ranks of a job.
 
+use poolscope_schema::note::Pool;
 use serde::Serialize;
 
 use super::{Chart, Gauge, Landmarks, Line, Timeline, XAxis};
+use crate::analysis::outcome::{self, Weight};
 use crate::analysis::summary::stand_apart;
 use crate::scan::Filter;
 use crate::trace::{At, Trace};
@@ -95,12 +97,14 @@ pub struct Contender {
     /// Some of its events are missing.
     pub has_gaps: bool,
     pub peak_bytes: u64,
+    #[serde(skip)]
+    weight: Weight,
     pub failed: bool,
     pub is_outlier: bool,
 }
 
 impl Contender {
-    pub fn new(name: String, rank: Option<u32>, failed: bool, chart: &Chart) -> Contender {
+    pub fn new(name: String, trace: &Trace, pool: &Pool, chart: &Chart) -> Contender {
         let mut points: Vec<(u64, u64)> = Vec::new();
         for slice in &chart.slices {
             let ((from, to), level) = (slice.x, slice.allocated);
@@ -118,10 +122,11 @@ impl Contender {
         Contender {
             line: Line { name, is_limit: false, points },
             pool: chart.pool.clone(),
-            rank,
+            rank: trace.meta().process.rank,
             has_gaps: !chart.landmarks.holes.is_empty(),
             peak_bytes,
-            failed,
+            weight: Weight::of(trace, pool),
+            failed: outcome::status(trace).is_failure(),
             is_outlier: false,
         }
     }
@@ -136,7 +141,7 @@ pub struct Overlay {
 }
 
 impl Overlay {
-    /// Where some traces have ranks, `by_rank` keeps for each rank the one with the highest peak,
+    /// Where some traces have ranks, `by_rank` keeps for each rank the weightiest,
     /// and drops launchers and helpers. `None` if no trace has a point.
     pub fn new(
         mut contenders: Vec<Contender>,
@@ -149,7 +154,7 @@ impl Overlay {
         if are_ranks {
             contenders.retain(|contender| contender.rank.is_some());
             contenders
-                .sort_by_key(|contender| (contender.rank, std::cmp::Reverse(contender.peak_bytes)));
+                .sort_by_key(|contender| (contender.rank, std::cmp::Reverse(contender.weight)));
             contenders.dedup_by_key(|contender| contender.rank);
             for contender in &mut contenders {
                 contender.line.name = format!("rank {}", contender.rank.unwrap_or(0));

@@ -136,7 +136,7 @@ impl Chart {
         let outlined = outlined_failures(trace, pool.id).filter(|seq| plan.seqs.contains(seq));
         let outlined =
             outlined.map(|seq| Failure { x: timeline.x_of_seq(trace, seq), request_bytes: None });
-        let device = pool.name.strip_prefix("gpu:").and_then(|index| index.parse().ok());
+        let device = super::gpu::sampled_index(trace, pool);
         Ok(Chart {
             pool: pool.name.clone(),
             timeline,

@@ -1,14 +1,11 @@
 //! The peaks of an earlier run, from its traces or from a saved `summary --json`.
 
 use std::collections::BTreeMap;
-use std::io::Read;
-
-use serde::Deserialize;
 
 use crate::analysis::is_gpu;
 use crate::analysis::summary::TraceSummary;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Peaks {
     pub peak_allocated_bytes: Option<u64>,
     pub peak_reserved_bytes: Option<u64>,
@@ -21,40 +18,7 @@ pub struct Baseline {
     pools: BTreeMap<String, Peaks>,
 }
 
-#[derive(Deserialize)]
-struct Saved {
-    traces: Vec<SavedTrace>,
-}
-
-#[derive(Deserialize)]
-struct SavedTrace {
-    #[serde(default)]
-    pools: Vec<SavedPool>,
-}
-
-#[derive(Deserialize)]
-struct SavedPool {
-    name: String,
-    #[serde(flatten)]
-    peaks: Peaks,
-}
-
 impl Baseline {
-    /// True if a file that begins with `head` is meant as a saved summary.
-    pub fn is_saved(head: &[u8]) -> bool {
-        head.trim_ascii_start().starts_with(b"{")
-            && memchr::memmem::find(head, b"\"traces\"").is_some()
-    }
-
-    pub fn from_saved(json: impl Read) -> serde_json::Result<Baseline> {
-        let saved: Saved = serde_json::from_reader(json)?;
-        let mut baseline = Baseline::default();
-        for pool in saved.traces.into_iter().flat_map(|trace| trace.pools) {
-            baseline.raise(pool.name, pool.peaks);
-        }
-        Ok(baseline)
-    }
-
     pub fn add(&mut self, summary: &TraceSummary) {
         for pool in &summary.pools {
             let peaks = Peaks {

@@ -145,7 +145,7 @@ impl Limits {
             let killed = measured(Gate::FailedAllocations, None, limit);
             findings.push(Finding { outcome: Outcome::Failed, detail, ..killed });
         }
-        let doubt = doubt(trace, &summary);
+        let doubt = doubt(trace, filter, &summary);
         // A trace that lost all its events has no pools, and must not pass for that.
         if findings.is_empty() && doubt.is_some() && filter.pool().is_none() {
             findings.push(Finding::unknown(Gate::Readable, None, String::new()));
@@ -233,7 +233,7 @@ fn measured(gate: Gate, value: Option<u64>, limit: u64) -> Finding {
 }
 
 /// Why the record may not show a violation.
-fn doubt(trace: &Trace, summary: &TraceSummary) -> Option<String> {
+fn doubt(trace: &Trace, filter: &Filter, summary: &TraceSummary) -> Option<String> {
     let hidden = "could hide a violation";
     if let Some((at, gap)) = trace.meta().gaps.first() {
         Some(format!("the gap at event {} ({}) {hidden}", units::count(at.seq), gap.cause))
@@ -241,6 +241,8 @@ fn doubt(trace: &Trace, summary: &TraceSummary) -> Option<String> {
         Some(format!("the damaged parts {hidden}"))
     } else if summary.undecided_events > 0 {
         Some(format!("the events that a disk budget took {hidden} within the filter"))
+    } else if filter.misses_spans {
+        Some(format!("the phases and steps that a disk budget took {hidden}"))
     } else {
         (summary.outcome.status == Status::Running)
             .then(|| "the process is still running".to_owned())

@@ -12,15 +12,14 @@ use super::moment::Moment;
 use super::outcome::Status;
 use super::sites::{Frame, Site};
 use super::state::Selection;
-use super::summary::{self, PhaseReport, PoolReport, TraceSummary};
+use super::summary::{PhaseReport, PoolReport, TraceSummary};
 use super::top::{self, Top};
 use crate::Result;
-use crate::analysis::reach::is_prelude;
-use crate::scan::{FilterArgs, Progress};
+use crate::scan::{FilterArgs, find_pool};
 use crate::trace::Trace;
 
 /// The highest of fewer samples than this says little about a run.
-const FEWEST_SAMPLES: usize = 4;
+const FEWEST_SAMPLES: u64 = 4;
 
 /// A figure in both runs. `None` is unknown, or absent from that run.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
@@ -128,31 +127,37 @@ pub struct Request {
     pub limit: usize,
 }
 
-/// A run, and the pool whose call sites are to be compared.
-pub type Side<'a> = (&'a Trace, Option<PoolId>);
+/// One of the two runs.
+pub struct Side<'a> {
+    pub summary: TraceSummary,
+    /// `None` if only the summary was saved.
+    pub trace: Option<&'a Trace>,
+    /// The pool whose call sites are to be compared.
+    pub pool: Option<String>,
+}
+
+impl Side<'_> {
+    fn pools(&self) -> impl Iterator<Item = &PoolReport> {
+        let pools = self.summary.pools.iter();
+        pools.filter(|pool| !pool.is_prelude || Some(&pool.name) == self.pool.as_ref())
+    }
+
+    fn recorded_pool(&self) -> Option<(&Trace, PoolId)> {
+        Some((self.trace?, find_pool(self.trace?, self.pool.as_ref()?).ok()?))
+    }
+
+    fn peak_rss_bytes(&self) -> Option<u64> {
+        let system = self.summary.system.as_ref();
+        system.filter(|system| system.samples >= FEWEST_SAMPLES)?.peak_rss_bytes
+    }
+}
 
 impl Diff {
-    pub fn of(before: Side, after: Side, request: &Request, progress: &Progress) -> Result<Diff> {
-        let summarize = |(trace, given): Side| -> Result<TraceSummary> {
-            let filter = request.filters.resolve(trace, None)?;
-            let mut summary = TraceSummary::of(
-                trace,
-                &summary::Request { filter, ..Default::default() },
-                progress,
-            );
-            for left_out in
-                trace.meta().pools.iter().filter(|p| is_prelude(p) && Some(p.id) != given)
-            {
-                summary.pools.retain(|pool| pool.name != left_out.name);
-            }
-            Ok(summary)
-        };
-        let (was, is) = (summarize(before)?, summarize(after)?);
-        let name = |(trace, pool): Side| Some(trace.meta().pool(pool?)?.name.clone());
-        let given = [name(before), name(after)];
+    pub fn of(before: Side, after: Side, request: &Request) -> Result<Diff> {
+        let given = [&before.pool, &after.pool];
         let is_given = |side: usize, pool: &PoolReport| Some(&pool.name) == given[side].as_ref();
-        let (own_was, rest_was): (Vec<_>, Vec<_>) = was.pools.iter().partition(|p| is_given(0, p));
-        let (own_is, rest_is): (Vec<_>, Vec<_>) = is.pools.iter().partition(|p| is_given(1, p));
+        let (own_was, rest_was): (Vec<_>, Vec<_>) = before.pools().partition(|p| is_given(0, p));
+        let (own_is, rest_is): (Vec<_>, Vec<_>) = after.pools().partition(|p| is_given(1, p));
         let mut pairs = vec![[own_was.first().copied(), own_is.first().copied()]];
         if !request.only_given_pools {
             pairs.extend(paired(rest_was, rest_is, |pool| &pool.name));
@@ -160,10 +165,11 @@ impl Diff {
         let pools: Vec<PoolDiff> = pairs.into_iter().filter_map(PoolDiff::of).collect();
 
         let mut remarks = Vec::new();
-        for summary in [&was, &is] {
-            let caveats = summary.pools.iter().filter_map(|pool| pool.caveat);
+        for side in [&before, &after] {
+            let (summary, caveats) =
+                (&side.summary, side.pools().filter_map(|p| p.caveat.as_ref()));
             remarks.extend(caveats.map(|caveat| format!("{}: {caveat}", summary.path)));
-            let mut phases = summary.pools.iter().flat_map(|pool| &pool.phases);
+            let mut phases = side.pools().flat_map(|pool| &pool.phases);
             if phases.any(|phase| phase.stats.incomplete) {
                 let path = &summary.path;
                 remarks.push(format!(
@@ -174,26 +180,24 @@ impl Diff {
                 remarks.push(format!("{} has gaps, so its peaks may be too low", summary.path));
             }
         }
-        let holders = match (before, after, pools.first()) {
-            ((was, Some(was_pool)), (is, Some(is_pool)), Some(pool)) => {
-                let sides = [(was, was_pool), (is, is_pool)];
-                Holders::of(&pool.name, sides, request, &mut remarks)?
+        if before.trace.is_none() || after.trace.is_none() {
+            remarks.push("call sites are not compared: a saved summary has none".to_owned());
+        }
+        let holders = match (before.recorded_pool(), after.recorded_pool(), pools.first()) {
+            (Some(was), Some(is), Some(pool)) => {
+                Holders::of(&pool.name, [was, is], request, &mut remarks)?
             }
             _ => None,
         };
-        let rss = |(trace, _): Side| {
-            let samples = trace.meta().samples.iter().filter_map(|sample| sample.1.rss_bytes);
-            samples.clone().max().filter(|_| samples.count() >= FEWEST_SAMPLES)
-        };
-        let whole = |bytes: Option<u64>| bytes.filter(|_| request.filters.is_empty());
-        let [before_run, after_run] = [was, is].map(|summary| Run {
+        let rss = |side: &Side| side.peak_rss_bytes().filter(|_| request.filters.is_empty());
+        let peak_rss_bytes = Change::new(rss(&before), rss(&after));
+        let [before_run, after_run] = [before.summary, after.summary].map(|summary| Run {
             path: summary.path,
             command: summary.command,
             status: summary.outcome.status,
             lost_events: summary.lost_events,
         });
         remarks.dedup();
-        let peak_rss_bytes = Change::new(whole(rss(before)), whole(rss(after)));
         Ok(Diff { before: before_run, after: after_run, pools, holders, peak_rss_bytes, remarks })
     }
 }

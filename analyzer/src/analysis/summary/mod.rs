@@ -18,12 +18,12 @@ pub use lifetimes::Lifetimes;
 use poolscope_schema::Kind;
 use poolscope_schema::note::{Basis, Point, Pool};
 pub use runs::{Outlier, Runs, stand_apart};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 pub use spans::{PhaseReport, SpanStats, phase_reports};
 pub use system::{DeviceReport, SystemReport, UnexplainedRss};
 pub use tally::{PoolTally, Tally};
 
-use super::outcome::{self, Outcome};
+use super::outcome::{self, Interest, Outcome, Weight};
 use super::phases::{self, SpanIndex};
 use crate::Error;
 use crate::analysis::reach::is_prelude;
@@ -39,7 +39,8 @@ pub struct Request {
     pub brief: bool,
 }
 
-#[derive(Debug, Clone, Default, Serialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct TraceSummary {
     pub path: String,
     /// Why the input could not be read. If so, nothing else is known of it.
@@ -63,12 +64,18 @@ pub struct TraceSummary {
     pub rank: Option<u32>,
     pub working_directory: Option<String>,
     pub start_unix_us: Option<u64>,
-    /// From the first selected event to the last.
+    /// From the trace's start, as all times are, to the last thing in it.
     pub duration_us: Option<u64>,
+    /// Of the selected events.
+    pub first_event_us: Option<u64>,
+    pub last_event_us: Option<u64>,
     pub versions: BTreeMap<String, String>,
     pub environment: BTreeMap<String, String>,
     pub steps: usize,
     pub marks: usize,
+    /// Some steps, phases or marks may be gone, so their counts are lower bounds.
+    pub history_is_incomplete: bool,
+    #[serde(skip_deserializing)]
     pub gaps: Vec<GapReport>,
     pub damage: Vec<String>,
     pub remarks: Vec<String>,
@@ -77,6 +84,7 @@ pub struct TraceSummary {
     /// Events before that point which the filter might select. They are left out.
     pub undecided_events: u64,
     pub system: Option<SystemReport>,
+    #[serde(skip_deserializing)]
     pub series: Vec<SeriesReport>,
     /// Phases and lifetimes were not looked for.
     #[serde(skip)]
@@ -84,7 +92,8 @@ pub struct TraceSummary {
 }
 
 /// Totals are `None` where they are unknown, or where the filter selects none of the pool's events.
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct PoolReport {
     pub name: String,
     pub allocations: u64,
@@ -106,18 +115,19 @@ pub struct PoolReport {
     pub allocator: Option<String>,
     pub capacity_bytes: Option<u64>,
     /// What the totals mean, where that is not the usual.
-    pub caveat: Option<&'static str>,
+    pub caveat: Option<String>,
     /// As [`is_prelude`].
-    #[serde(skip)]
+    #[serde(rename = "until_tensors")]
     pub is_prelude: bool,
     /// False where the sizes of requests are really those of their blocks.
     pub has_request_sizes: bool,
     pub requested_bytes: u64,
     pub largest_request_bytes: Option<u64>,
     /// By powers of two.
+    #[serde(skip_deserializing)]
     pub request_sizes: Vec<SizeBin>,
     pub phases: Vec<PhaseReport>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
     pub lifetimes: Option<Lifetimes>,
 }
 
@@ -172,11 +182,14 @@ impl TraceSummary {
             rank: process.rank,
             working_directory: known(&process.working_directory),
             start_unix_us: process.start_unix_us,
-            duration_us: tally.time_us.map(|(from, to)| to - from),
+            duration_us: duration_us(trace, &tally),
+            first_event_us: tally.time_us.map(|(first, _)| first),
+            last_event_us: tally.time_us.map(|(_, last)| last),
             versions: process.versions.iter().cloned().collect(),
             environment: process.environment.iter().cloned().collect(),
             steps: meta.step_count(),
             marks: meta.marks.len(),
+            history_is_incomplete: history_is_incomplete(trace),
             gaps: gaps.collect(),
             damage: trace.damage().iter().map(ToString::to_string).collect(),
             remarks: meta.remarks.clone(),
@@ -196,6 +209,20 @@ impl TraceSummary {
 
     pub fn main_pool(&self) -> Option<&PoolReport> {
         self.pools.iter().find(|pool| Some(&pool.name) == self.main_pool.as_ref())
+    }
+
+    /// `None` if none of the pool's events were selected.
+    pub fn weight(&self, pool: &PoolReport) -> Option<Weight> {
+        let process = self.pools.iter().map(|pool| &pool.name);
+        Some(Weight::new(&pool.name, pool.is_prelude, pool.peak_allocated_bytes?, process))
+    }
+
+    /// As [`Interest::of`] the trace, but that a process is taken to have failed at its end.
+    pub fn interest(&self, pool: Option<&PoolReport>) -> Interest {
+        let end_us = self.start_unix_us.zip(self.duration_us).map(|(a, b)| a.saturating_add(b));
+        let weight = pool.or(self.main_pool()).and_then(|pool| self.weight(pool));
+        let rss_bytes = self.system.as_ref().and_then(|system| system.peak_rss_bytes);
+        Interest::new(self.outcome.status, end_us, weight, rss_bytes)
     }
 }
 
@@ -241,7 +268,7 @@ impl PoolReport {
             segments_released: stats.count(Kind::SegmentReleased),
             allocator: known(&pool.allocator),
             capacity_bytes: pool.capacity_bytes,
-            caveat: caveat(pool.basis),
+            caveat: caveat(pool.basis).map(str::to_owned),
             is_prelude: is_prelude(pool),
             has_request_sizes: pool.has_request_sizes,
             requested_bytes: own.requests().map_or(0, |all| all.total_bytes),
@@ -286,6 +313,22 @@ pub fn caveat(basis: Basis) -> Option<&'static str> {
              reserved is the peak so far, and never falls.",
         ),
     }
+}
+
+fn duration_us(trace: &Trace, tally: &Tally) -> Option<u64> {
+    let meta = trace.meta();
+    let notes = [meta.ending.map(|last| last.0), meta.samples.last().map(|last| last.0)];
+    let notes = notes.into_iter().chain([meta.marks.last().map(|last| last.0)]).flatten();
+    // Where only some events have times, the pieces do not say, and the tally has looked.
+    let events = [trace.whole().and_then(|whole| whole.time_us), tally.time_us];
+    let events = events.into_iter().flatten().map(|(_, last)| last);
+    let points = meta.series.iter().filter_map(|(_, points)| points.last()?.time_us);
+    notes.filter_map(|at| at.time_us).chain(events).chain(points).max()
+}
+
+fn history_is_incomplete(trace: &Trace) -> bool {
+    let meta = trace.meta();
+    meta.history_was_thinned() || !meta.gaps.is_empty() || !trace.damage().is_empty()
 }
 
 /// The events in gaps and damaged parts; `None` if some were lost uncounted.

@@ -3,21 +3,25 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::TraceSummary;
+use crate::analysis::outcome::Weight;
 
 /// An outlier's peak is this share away from the median rank's,
 const LEAST_SHARE: f64 = 0.05;
 /// and this many times as far from it as ranks usually are.
 const LEAST_SPREADS: u64 = 5;
 
-/// What `summary` reports.
-#[derive(Debug, Clone, Serialize)]
+/// What `summary` reports. `check` and `diff` read it back.
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Runs {
     pub traces: Vec<TraceSummary>,
     /// Farthest first.
+    #[serde(skip_deserializing)]
     pub outliers: Vec<Outlier>,
+    /// Those that selected the events, in words.
+    pub filters: Option<String>,
 }
 
 /// A rank whose peak of allocated stands apart from those of its job's other ranks.
@@ -36,24 +40,24 @@ impl Runs {
         let mut outliers: Vec<Outlier> = jobs(&traces).iter().flat_map(outliers_of).collect();
         outliers
             .sort_by_key(|o| std::cmp::Reverse(o.peak_allocated_bytes.abs_diff(o.median_bytes)));
-        Runs { traces, outliers }
+        Runs { traces, outliers, filters: None }
     }
 }
 
-/// By rank: its highest peak, and the trace that has it. A rank's helper processes share its number.
-type Job<'a> = BTreeMap<u32, (u64, &'a str)>;
+/// By rank: its weightiest pool, and the trace that has it. A rank's helper processes share its number.
+type Job<'a> = BTreeMap<u32, (Weight, &'a str)>;
 
 /// A job may be recorded in parts, host by host. So all ranks are of one job, unless a rank occurs
 /// in two recordings.
 fn jobs(traces: &[TraceSummary]) -> Vec<Job<'_>> {
     let mut recordings: BTreeMap<_, Job> = BTreeMap::new();
     for trace in traces {
-        let peak = trace.main_pool().and_then(|pool| pool.peak_allocated_bytes);
-        if let Some((rank, peak)) = trace.rank.zip(peak) {
+        let weight = trace.main_pool().and_then(|pool| trace.weight(pool));
+        if let Some((rank, weight)) = trace.rank.zip(weight) {
             let job =
                 recordings.entry((Path::new(&trace.path).parent(), &trace.run_id)).or_default();
-            let own = job.entry(rank).or_insert((peak, &trace.path));
-            *own = (*own).max((peak, &trace.path));
+            let own = job.entry(rank).or_insert((weight, &trace.path));
+            *own = (*own).max((weight, &trace.path));
         }
     }
     let joined: Job = recordings.values().flatten().map(|(&rank, &own)| (rank, own)).collect();
@@ -64,12 +68,12 @@ fn jobs(traces: &[TraceSummary]) -> Vec<Job<'_>> {
 }
 
 fn outliers_of(job: &Job) -> Vec<Outlier> {
-    let peaks: Vec<u64> = job.values().map(|&(peak, _)| peak).collect();
+    let peaks: Vec<u64> = job.values().map(|(weight, _)| weight.peak_bytes).collect();
     let Some((median_bytes, apart)) = stand_apart(&peaks) else { return Vec::new() };
-    let outlier = |(&rank, &(peak_allocated_bytes, path)): (&u32, &(u64, &str))| Outlier {
+    let outlier = |(&rank, &(weight, path)): (&u32, &(Weight, &str))| Outlier {
         path: path.to_owned(),
         rank,
-        peak_allocated_bytes,
+        peak_allocated_bytes: weight.peak_bytes,
         median_bytes,
         ranks: job.len(),
     };

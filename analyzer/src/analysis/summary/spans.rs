@@ -9,7 +9,7 @@ use std::ops::Range;
 use foldhash::HashMap;
 use poolscope_schema::chunk::Runs;
 use poolscope_schema::{Columns, Kind, PoolId};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::analysis::phases;
 use crate::scan::{Coverage, Filter, Progress, Scratch, Selection, Stats, fold_pieces, least};
@@ -17,14 +17,15 @@ use crate::trace::{Piece, Trace};
 
 /// Extremes range over the totals after each event inside the span, and are `None` without events.
 /// A span of one thread has only that thread's events.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct SpanStats {
     pub allocations: u64,
     pub least_allocated_bytes: Option<u64>,
     pub peak_allocated_bytes: Option<u64>,
     pub peak_active_bytes: Option<u64>,
     pub peak_reserved_bytes: Option<u64>,
-    /// A budget took events that may belong here, so the count and the peaks are lower bounds.
+    /// A budget took events or spans that may belong here, so the counts and the peaks are lower bounds.
     pub incomplete: bool,
 }
 
@@ -55,7 +56,7 @@ impl From<Stats> for SpanStats {
 }
 
 /// All the spans of one phase, together.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PhaseReport {
     pub name: String,
     /// With the phases around it, as in `train/forward`.
@@ -93,6 +94,8 @@ pub fn phase_reports(
         reports[at].stats = reports[at].stats.join(stats);
     }
     reports.retain(|report| report.stats != SpanStats::default());
+    let was_thinned = meta.history_was_thinned();
+    reports.iter_mut().for_each(|report| report.stats.incomplete |= was_thinned);
     reports
 }
 

@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 
 use poolscope_schema::note::Sample;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use crate::analysis::is_gpu;
-use crate::analysis::outcome;
 use crate::analysis::reach::is_prelude;
+use crate::analysis::{holds_tensors, is_gpu, outcome};
 use crate::scan::Filter;
 use crate::trace::Trace;
 
@@ -17,7 +16,8 @@ const ORDINARY_BYTES: u64 = 64 << 20;
 const START_US: u64 = 100_000;
 
 /// The peaks are those of the samples: the true ones may lie between two of them.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct SystemReport {
     pub samples: u64,
     pub peak_rss_bytes: Option<u64>,
@@ -25,8 +25,10 @@ pub struct SystemReport {
     pub cgroup_limit_bytes: Option<u64>,
     pub peak_machine_used_bytes: Option<u64>,
     pub machine_total_bytes: Option<u64>,
+    #[serde(skip_deserializing)]
     pub devices: Vec<DeviceReport>,
     /// Set where RSS grew far beyond what the host's pools ever held.
+    #[serde(skip_deserializing)]
     pub unexplained_rss: Option<UnexplainedRss>,
 }
 
@@ -76,8 +78,7 @@ impl SystemReport {
 fn unexplained_rss(trace: &Trace) -> Option<UnexplainedRss> {
     let meta = trace.meta();
     // Tensors were never meant to explain the rest of a process.
-    let has_tensors =
-        meta.pools.iter().any(|pool| pool.name == "cpu" || is_gpu(&pool.name) || is_prelude(pool));
+    let has_tensors = meta.pools.iter().any(|pool| holds_tensors(&pool.name) || is_prelude(pool));
     if has_tensors && !meta.pools.iter().any(|pool| pool.name == "heap" && !is_prelude(pool)) {
         return None;
     }

@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::levels::{Level, levels};
 use super::stretches::{By, Stretches};
 use crate::analysis::reach::{Reach, is_prelude};
+use crate::analysis::{gpu, is_gpu};
 use crate::scan::{Filter, Progress};
 use crate::trace::{At, Trace};
 use crate::{Error, Result, units};
@@ -133,8 +134,9 @@ impl Series {
         let cuts: Vec<u64> = [0].into_iter().chain(edges).collect();
         let found = levels(trace, pool, filter, &cuts, progress);
 
-        let device = declared.name.strip_prefix("gpu:").and_then(|index| index.parse().ok());
-        let measure = if device.is_some() { Measure::Device } else { Measure::Rss };
+        // Another GPU's samples would be worse than none.
+        let device = Some(gpu::sampled_index(trace, &declared).unwrap_or(u32::MAX));
+        let measure = if is_gpu(&declared.name) { Measure::Device } else { Measure::Rss };
         let samples = Readings::of(trace, measure, device, &Filter::default());
         let is_filtered = !(filter.takes_any_place() && filter.takes_any_kind_and_size());
         let (mut totals, mut rows) = (declared.opening, Vec::new());
@@ -224,7 +226,7 @@ impl Series {
                     "`poolscope record` samples memory twice a second",
                 )
             })?;
-        let has_steps = trace.meta().spans.iter().filter(|span| span.step.is_some()).count() >= 2;
+        let has_steps = trace.meta().step_count() >= 2;
         let row =
             |label, time_us, peak_bytes| Row { label, time_us, peak_bytes, ..Default::default() };
         let (point, each, rows) = if *by == By::Auto && !has_steps {

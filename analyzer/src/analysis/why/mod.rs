@@ -196,10 +196,9 @@ impl Why {
         pool: &Pool,
         request: &Request,
     ) -> Result<Account> {
-        let moment = if outlined_failures(trace, pool.id).next().is_some() {
-            Moment::Oom(None)
-        } else {
-            Moment::Peak
+        let moment = match outlined_failures(trace, pool.id).count() {
+            0 => Moment::Peak,
+            kept => Moment::Oom(Some(kept as u64)),
         };
         let position = moment.resolve(trace, pool.id)?;
         let mut event: Option<Event> = None;

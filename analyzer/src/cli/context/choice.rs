@@ -4,11 +4,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use poolscope_schema::PoolId;
+use poolscope_schema::note::Process;
 use rayon::prelude::*;
 
 use super::Context;
 use crate::analysis::outcome;
-use crate::scan::find_pool;
+use crate::analysis::summary::{Runs, TraceSummary};
+use crate::input::Opened;
+use crate::scan::{FilterArgs, find_pool};
 use crate::trace::Trace;
 use crate::{Error, Result, input, units};
 
@@ -28,21 +31,55 @@ pub struct Choice {
 impl Choice {
     /// True if `--process` names this trace, or was not given.
     pub fn admits(&self, trace: &Trace) -> bool {
-        let Some(wanted) = self.process.as_deref() else { return true };
-        let process = &trace.meta().process;
-        if let Ok(number) = wanted.parse::<u32>() {
-            return process.pid == Some(number) || process.rank == Some(number);
+        let Process { pid, rank, command, executable, .. } = &trace.meta().process;
+        self.names(trace.path(), *pid, *rank, command.first().into_iter().chain([executable]))
+    }
+
+    /// The traces that `--process` names in the summary saved at `path`. Its figures must be of the
+    /// events that `filters` would select.
+    pub fn saved_traces(
+        &self,
+        mut runs: Runs,
+        path: &Path,
+        filters: &FilterArgs,
+    ) -> Result<Vec<TraceSummary>> {
+        if runs.filters != filters.described() {
+            let [saved, given] = [runs.filters, filters.described()]
+                .map(|filters| filters.unwrap_or_else(|| "no filters".to_owned()));
+            return Err(Error::usage(
+                format!(
+                    "{} was saved with {saved}, and cannot be compared with {given}",
+                    path.display()
+                ),
+                "give the same filters to both commands",
+            ));
         }
-        for (prefix, own) in [("rank", process.rank), ("pid", process.pid)] {
+        runs.traces.retain(|own| {
+            self.names(Path::new(&own.path), own.pid, own.rank, own.command.first().into_iter())
+        });
+        Ok(runs.traces)
+    }
+
+    fn names<'a>(
+        &self,
+        path: &Path,
+        pid: Option<u32>,
+        rank: Option<u32>,
+        programs: impl Iterator<Item = &'a String>,
+    ) -> bool {
+        let Some(wanted) = self.process.as_deref() else { return true };
+        if let Ok(number) = wanted.parse::<u32>() {
+            return pid == Some(number) || rank == Some(number);
+        }
+        for (prefix, own) in [("rank", rank), ("pid", pid)] {
             let number = wanted.strip_prefix(prefix).map(|n| n.trim_start_matches([':', '=', ' ']));
             if let Some(Ok(number)) = number.map(str::parse) {
                 return own == Some(number);
             }
         }
-        let programs = process.command.first().into_iter().chain([&process.executable]);
         programs.map(Path::new).any(|program| program.ends_with(wanted))
-            || trace.path() == Path::new(wanted)
-            || trace.path().file_name().is_some_and(|name| name.to_string_lossy().contains(wanted))
+            || path == Path::new(wanted)
+            || path.file_name().is_some_and(|name| name.to_string_lossy().contains(wanted))
     }
 
     /// The error for an input in which `--process` names no trace.
@@ -84,10 +121,27 @@ impl Context {
             }
             paths => self.pick(paths, choice)?,
         };
-        let trace = Arc::new(trace.ok_or_else(|| choice.no_such_process(input))?);
+        Ok(self.adopt(trace.ok_or_else(|| choice.no_such_process(input))?))
+    }
+
+    /// Like [`Context::open`], for a command that can also use a saved summary.
+    pub fn open_or_saved(&self, input: &Path, choice: &Choice) -> Result<Opened<Arc<Trace>, Runs>> {
+        let paths = self.expand(&[input])?;
+        let [path] = &paths[..] else {
+            return self.open_one_of(&paths, input, choice).map(Opened::Trace);
+        };
+        match self.with_progress("Reading", |_| input::open_or_saved(path, &choice.options))? {
+            Opened::Saved(runs) => Ok(Opened::Saved(runs)),
+            Opened::Trace(trace) if choice.admits(&trace) => Ok(Opened::Trace(self.adopt(trace))),
+            Opened::Trace(_) => Err(choice.no_such_process(input)),
+        }
+    }
+
+    fn adopt(&self, trace: Trace) -> Arc<Trace> {
+        let trace = Arc::new(trace);
         self.review_record(&trace);
         self.state().traces.push(Arc::clone(&trace));
-        Ok(trace)
+        trace
     }
 
     /// The pool that `--pool` names; or else the one that failed, or has the highest peak. Says
@@ -114,7 +168,7 @@ impl Context {
         let rate = |path: &PathBuf| {
             let trace = input::open(path, &choice.options)?;
             let pool = choice.pool.as_deref().map(|name| find_pool(&trace, name).ok());
-            let interest = (pool != Some(None), outcome::interest(&trace, pool.flatten()));
+            let interest = (pool != Some(None), outcome::Interest::of(&trace, pool.flatten()));
             Ok(choice.admits(&trace).then_some(interest))
         };
         let ratings: Vec<Result<_>> = self.with_progress("Reading", |progress| {

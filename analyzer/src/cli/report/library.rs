@@ -75,7 +75,7 @@ impl Library {
                 _ if !choice.admits(&trace) => Some(choice.no_such_process(trace.path())),
                 pool => pool.err(),
             };
-            let rank = (refusal.is_none(), outcome::interest(&trace, None));
+            let rank = (refusal.is_none(), outcome::Interest::of(&trace, None));
             Ok((summarize(&trace), rank, refusal))
         };
         let surveys: Vec<Result<_>> = context.with_progress("Reading", |progress| {

@@ -51,8 +51,7 @@ pub fn of(view: &View) -> Vec<Finding> {
     all.extend(view.trend.as_ref().map(trend));
     all.extend(gaps(summary));
     let rss = summary.system.as_ref().and_then(|system| system.unexplained_rss);
-    let notes =
-        rss.iter().map(unexplained_rss).chain(pool.and_then(|p| p.caveat.map(str::to_owned)));
+    let notes = rss.iter().map(unexplained_rss).chain(pool.and_then(|p| p.caveat.clone()));
     let notes = notes.chain(summary.remarks.iter().take(MOST_REMARKS).cloned());
     all.extend(notes.map(|note| Finding::new("Note", sentence(&note))));
     all

@@ -23,12 +23,14 @@ pub fn page(summary: &TraceSummary, filters: &str) -> String {
     used.sort_by_key(|pool| Some(&pool.name) != summary.main_pool.as_ref());
     for pool in used {
         if pool.is_prelude && summary.pools.len() > 1 {
-            let note = pool.caveat.unwrap_or_default();
-            parts.push(fields([("Pool", pool.name.clone()), ("Note", note.to_owned())]));
+            let note = pool.caveat.clone().unwrap_or_default();
+            parts.push(fields([("Pool", pool.name.clone()), ("Note", note)]));
             continue;
         }
         parts.push(facts(pool));
-        parts.extend((!pool.phases.is_empty()).then(|| phases(&pool.phases)));
+        parts.extend(
+            (!pool.phases.is_empty()).then(|| phases(&pool.phases, summary.history_is_incomplete)),
+        );
         if !pool.request_sizes.is_empty() {
             let title = if pool.has_request_sizes { "Request size" } else { "Block size" };
             parts.push(distribution(title, &pool.request_sizes, units::round_size));
@@ -86,6 +88,7 @@ fn heading(summary: &TraceSummary, filters: &str) -> String {
         ("Status", format!("{}{}", outcome.status.name(), ending.unwrap_or_default())),
         ("Error", error.join(": ")),
         ("Failed in", place(outcome.failed_phase_path.as_deref(), outcome.failed_step)),
+        ("Duration", summary.duration_us.map(units::duration).unwrap_or_default()),
         ("Filters", filters.to_owned()),
         (if summary.pools.is_empty() { "Holds" } else { "Events" }, events(summary)),
         ("Missing", missing(summary)),
@@ -98,8 +101,14 @@ fn place(phase: Option<&str>, step: Option<u64>) -> String {
 }
 
 fn events(summary: &TraceSummary) -> String {
-    let during = summary.duration_us.map(|us| format!(" in {}", units::duration(us)));
-    let any = |number: usize, noun| (number > 0).then(|| counted(number as u64, noun));
+    let times = summary.first_event_us.zip(summary.last_event_us);
+    let during = times.map(|(first, last)| {
+        format!(" from {} to {}", units::duration(first), units::duration(last))
+    });
+    let bound = if summary.history_is_incomplete { "at least " } else { "" };
+    let any = |number: usize, noun| {
+        (number > 0).then(|| format!("{bound}{}", counted(number as u64, noun)))
+    };
     let events = summary.events.filter(|&events| events > 0 || !summary.pools.is_empty());
     list([
         events.map(|events| count(events) + &during.unwrap_or_default()),
@@ -178,11 +187,11 @@ fn facts(pool: &PoolReport) -> String {
         ),
         ("Requests", requested.unwrap_or_default()),
         ("Segments", segments.unwrap_or_default()),
-        ("Note", pool.caveat.unwrap_or_default().to_owned()),
+        ("Note", pool.caveat.clone().unwrap_or_default()),
     ])
 }
 
-fn phases(phases: &[PhaseReport]) -> String {
+fn phases(phases: &[PhaseReport], is_thinned: bool) -> String {
     // The outer phases say the most, and among equals those with the highest peaks.
     let mut shown: Vec<usize> = (0..phases.len()).collect();
     shown.sort_by_key(|&index| {
@@ -200,7 +209,7 @@ fn phases(phases: &[PhaseReport]) -> String {
             |bytes: Option<u64>| bytes.map_or("unknown".into(), |b| format!("{bound}{}", size(b)));
         table.row([
             text::shorten(path, 60).into(),
-            count(*entered),
+            format!("{}{}", if is_thinned { bound } else { "" }, count(*entered)),
             format!("{bound}{}", count(stats.allocations)),
             peak(stats.peak_allocated_bytes),
             peak(stats.peak_reserved_bytes),

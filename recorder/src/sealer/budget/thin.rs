@@ -4,7 +4,7 @@ use std::borrow::Borrow;
 use std::collections::HashSet;
 use std::io;
 
-use poolscope_schema::note::FrameRef;
+use poolscope_schema::note::{FrameRef, LOST_HISTORY, LOST_IN_USE};
 use poolscope_schema::{Body, Note, NoteEncoder, StackId, Summary};
 
 /// More outlines than a chart has columns would show nothing more.
@@ -78,15 +78,11 @@ impl Bulk {
             Bulk::Samples => {
                 "to stay within its budget, the trace keeps only the highest of its early samples"
             }
-            Bulk::History => {
-                "to stay within its budget, the trace gave up its oldest marks and finished phases"
-            }
+            Bulk::History => LOST_HISTORY,
             Bulk::Stacks => {
                 "to stay within its budget, the trace gave up stacks that were not in use: later allocations from them have no frames"
             }
-            Bulk::Rest => {
-                "to stay within its budget, the trace gave up some stacks, phases and labels that were still in use"
-            }
+            Bulk::Rest => LOST_IN_USE,
         }
     }
 }

@@ -11,7 +11,7 @@ use poolscope_schema::{
 use super::{Filter, FilterArgs};
 use crate::trace::Trace;
 
-pub struct Random(u64);
+pub struct Random(pub u64);
 
 impl Random {
     pub fn below(&mut self, bound: u64) -> u64 {

@@ -4,6 +4,7 @@
 //! from being the whole truth is listed in [`PoolState::caveats`]. Memory is in proportion to the
 //! live blocks.
 
+mod addresses;
 mod caveat;
 mod follow;
 mod held;

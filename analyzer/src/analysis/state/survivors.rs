@@ -1,5 +1,7 @@
-//! The blocks that outlived a stretch of events, known so far only by where they came from.
+//! The blocks that outlived a stretch of events, known so far only by where they came from. Their
+//! sizes and stacks are read last, which spares decoding those columns for the blocks that died.
 
+use foldhash::HashSet;
 use poolscope_schema::chunk::ChunkDecoder;
 use poolscope_schema::note::Block;
 use poolscope_schema::{Batch, Columns, Flags, StackId};
@@ -7,50 +9,21 @@ use rayon::prelude::*;
 
 use crate::trace::{Piece, Trace};
 
-/// Where a live block's details are: an event of a piece, or a place among the blocks already
-/// held. The lowest bit says that its free has begun since.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Origin(u64);
-
-impl Origin {
-    const HELD: u64 = 1 << 63;
-    const PENDING: u64 = 1;
-
-    pub fn held(index: usize) -> Origin {
-        Origin(Origin::HELD | (index as u64) << 1)
-    }
-
-    pub fn event(piece: usize, index: u16) -> Origin {
-        Origin((piece as u64) << 17 | u64::from(index) << 1)
-    }
-
-    pub fn begin_free(&mut self) {
-        self.0 |= Origin::PENDING;
-    }
-
-    fn piece(self) -> Option<usize> {
-        (self.0 & Origin::HELD == 0).then_some((self.0 >> 17) as usize)
-    }
-
-    fn index(self) -> usize {
-        let mask = if self.piece().is_some() { (1 << 17) - 1 } else { !Origin::HELD };
-        ((self.0 & mask) >> 1) as usize
-    }
-
-    fn mark(self, block: Block) -> Block {
-        Block { flags: block.flags.with(Flags::PENDING, self.0 & Origin::PENDING != 0), ..block }
-    }
-}
-
 pub(super) struct Survivors<'a> {
-    pub trace: &'a Trace,
-    pub pieces: &'a [Piece],
+    trace: &'a Trace,
+    /// Those that are older than the stretch.
     pub held: Vec<Block>,
-    /// Several sorted lists.
-    pub origins: Vec<Vec<Origin>>,
+    /// The others: for each piece, the falling indexes of the events that allocated them.
+    pub allocations: Vec<(&'a Piece, Vec<u16>)>,
+    /// The addresses of those whose free began in the stretch.
+    pub pending: HashSet<u64>,
 }
 
-impl Survivors<'_> {
+impl<'a> Survivors<'a> {
+    pub fn new(trace: &'a Trace, held: Vec<Block>) -> Survivors<'a> {
+        Survivors { trace, held, allocations: Vec::new(), pending: HashSet::default() }
+    }
+
     /// Folds the blocks, on every core and in no stated order.
     pub fn fold<T: Send>(
         &self,
@@ -58,48 +31,36 @@ impl Survivors<'_> {
         add: impl Fn(&mut T, &Block) + Sync,
         merge: impl Fn(T, T) -> T + Sync + Send,
     ) -> T {
+        let add = |folded: &mut T, block: Block| {
+            let flags = block.flags.with(Flags::PENDING, self.pending.contains(&block.address));
+            add(folded, &Block { flags, ..block });
+        };
         let columns = Columns::ADDRESS | Columns::THREAD | Columns::STREAM | Columns::STACK;
-        let fold_piece = |decoder: &mut ChunkDecoder, piece: usize| {
+        let fold_piece = |decoder: &mut ChunkDecoder, (piece, indexes): &(&Piece, Vec<u16>)| {
             let mut folded = empty();
-            let origins = self.between(Origin::event(piece, 0), Origin::event(piece + 1, 0));
             // A chunk that fails now is listed as damaged.
-            if !origins.is_empty()
-                && let Some(batch) = self.trace.batch(&self.pieces[piece], columns, decoder)
-            {
-                read(batch, &origins, |block| add(&mut folded, block));
+            if let Some(batch) = self.trace.batch(piece, columns, decoder) {
+                read(batch, indexes, |block| add(&mut folded, block));
             }
             folded
         };
-        let pieces = (0..self.pieces.len()).into_par_iter();
+        let pieces = self.allocations.par_iter().rev();
         let mut folded = pieces.map_init(ChunkDecoder::default, fold_piece).reduce(&empty, merge);
-        for origin in self.between(Origin::held(0), Origin(u64::MAX)) {
-            add(&mut folded, &origin.mark(self.held[origin.index()]));
-        }
+        self.held.iter().for_each(|&block| add(&mut folded, block));
         folded
-    }
-
-    /// The origins from `from` up to, and not including, `to`, in order.
-    fn between(&self, from: Origin, to: Origin) -> Vec<Origin> {
-        let mut found = Vec::new();
-        for list in &self.origins {
-            let place = |bound| list.partition_point(|&origin| origin < bound);
-            found.extend(&list[place(from)..place(to)]);
-        }
-        // This sort merges the runs that it finds.
-        found.sort();
-        found
     }
 }
 
-/// Visits the blocks that the events at these rising origins allocated.
-fn read(batch: &Batch, origins: &[Origin], mut visit: impl FnMut(&Block)) {
+/// Visits the blocks that the events at these falling indexes allocated.
+fn read(batch: &Batch, indexes: &[u16], mut visit: impl FnMut(Block)) {
     let (mut thread, mut stream) = (batch.thread.cursor(), batch.stream.cursor());
     let mut stack = batch.stack.cursor();
-    for origin in origins {
-        let index = origin.index();
+    for index in indexes.iter().rev().map(|&index| usize::from(index)) {
+        // Only a file that was changed since the indexes were found can lack one.
+        let Some(&address) = batch.addresses().get(index) else { return };
         let shape = batch.shape(index);
-        visit(&origin.mark(Block {
-            address: batch.addresses()[index],
+        visit(Block {
+            address,
             size_bytes: shape.size_bytes,
             block_bytes: shape.block_bytes,
             flags: Flags::NONE.with(Flags::INFERRED, shape.flags.has(Flags::INFERRED)),
@@ -107,6 +68,6 @@ fn read(batch: &Batch, origins: &[Origin], mut visit: impl FnMut(&Block)) {
             thread: thread.at(index).map(|id| id as u32),
             stream: stream.at(index),
             stack: stack.at(index).map(|id| StackId(id as u32)),
-        }));
+        });
     }
 }

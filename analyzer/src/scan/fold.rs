@@ -38,7 +38,8 @@ pub fn fold_pieces<T: Send>(
         }
         value
     };
-    let values = pieces.par_chunks(pieces.len().div_ceil(runs).max(1)).map(fold);
+    // Left alone, rayon joins several runs into one task, which an idle core cannot share.
+    let values = pieces.par_chunks(pieces.len().div_ceil(runs).max(1)).with_max_len(1).map(fold);
     let merged = values.reduce_with(|mut earlier, later| {
         merge(&mut earlier, later);
         earlier

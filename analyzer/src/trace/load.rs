@@ -18,6 +18,8 @@ use crate::{Error, Result};
 /// Records are checked in parallel, in groups of about this many bytes.
 const GROUP_BYTES: usize = 16 << 20;
 const GROUP_RECORDS: usize = 256;
+/// Small tasks keep every core at work to the end of a group.
+const TASK_RECORDS: usize = 8;
 const SEARCH_BYTES: usize = 1 << 20;
 
 type Framed = (Range<usize>, std::result::Result<Header, FormatError>);
@@ -141,7 +143,7 @@ impl Found {
                     self.take_in(checked);
                     next_group()
                 },
-                || group.into_par_iter().with_min_len(4).map(one).collect(),
+                || group.into_par_iter().with_max_len(TASK_RECORDS).map(one).collect(),
             );
         }
         self.take_in(checked);

@@ -245,8 +245,8 @@ fn decode_shapes(mut bytes: &[u8], batch: &mut Batch) -> Result<(), Error> {
         shape.block_bytes = varint::take(&mut bytes)?;
     }
     for shape in &mut batch.shapes {
-        shape.size_bytes =
-            shape.block_bytes.wrapping_sub(varint::unzigzag(varint::take(&mut bytes)?));
+        let rounding = varint::unzigzag(varint::take_small(&mut bytes)?);
+        shape.size_bytes = shape.block_bytes.wrapping_sub(rounding);
     }
     Ok(())
 }

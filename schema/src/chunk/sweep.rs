@@ -1,7 +1,6 @@
 //! Sums up one pool's events of a batch in a single pass. The sealer does this for every chunk, and
 //! a filtered scan for the events that it selects.
 
-use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use super::summary::combine;
@@ -105,24 +104,11 @@ impl Sweep<'_> {
 
     /// Returns the allocated total after these events.
     fn add(&mut self, indexes: Range<usize>, before: Totals) -> u64 {
-        let (mut allocated, mut least, mut most) = (before.allocated_bytes, u64::MAX, 0);
-        let entries = &mut self.entries[..];
-        let mut step = |&code: &u16| {
-            let entry = &mut entries[usize::from(code)];
-            entry.uses += 1;
-            allocated = allocated.wrapping_add(entry.allocated_change);
-            (allocated, i64::from(entry.mask) as u64)
+        let (entries, codes) = (&mut self.entries[..], &self.batch.codes[indexes.clone()]);
+        let (allocated, least, most) = match self.selects_all {
+            true => count(entries, codes, before.allocated_bytes, |_| u64::MAX),
+            false => count(entries, codes, before.allocated_bytes, |e| i64::from(e.mask) as u64),
         };
-        let codes = self.batch.codes[indexes.clone()].iter();
-        if self.selects_all {
-            for (bytes, _) in codes.map(&mut step) {
-                (least, most) = (least.min(bytes), most.max(bytes));
-            }
-        } else {
-            for (bytes, mask) in codes.map(&mut step) {
-                (least, most) = (least.min(bytes | !mask), most.max(bytes & mask));
-            }
-        }
         if least > most {
             return allocated;
         }
@@ -166,15 +152,20 @@ impl Sweep<'_> {
         let last = self.last.as_ref()?;
         let [allocated, active, reserved] = self.summits.each_ref().map(|s| self.peak(s.as_ref()?));
         let mut counts = [0; Kind::ALL.len()];
-        // The extra bucket takes all that is no selected request, which spares a branch.
-        let empty = SizeBucket { smallest_bytes: u64::MAX, ..SizeBucket::default() };
-        let mut buckets = [empty; SIZE_CLASSES + 1];
-        for (shape, entry) in self.batch.shapes.iter().zip(&self.entries) {
-            let (size, count) = (shape.size_bytes, u64::from(entry.uses & entry.mask as u32));
+        // Every code is written, and only a selected request's is kept, which spares a branch.
+        let (mut requests, mut kept) = (vec![0u16; self.entries.len()], 0);
+        for (code, (shape, entry)) in self.batch.shapes.iter().zip(&self.entries).enumerate() {
+            let count = u64::from(entry.uses & entry.mask as u32);
             counts[shape.kind as usize] += count;
-            let is_request = (shape.kind == Kind::Allocate) & (count > 0);
-            let class = select_unpredictable(is_request, size_class(size), SIZE_CLASSES);
-            buckets[class].merge(&SizeBucket {
+            requests[kept] = code as u16;
+            kept += usize::from((shape.kind == Kind::Allocate) & (count > 0));
+        }
+        let empty = SizeBucket { smallest_bytes: u64::MAX, ..SizeBucket::default() };
+        let mut buckets = [empty; SIZE_CLASSES];
+        for code in requests[..kept].iter().map(|&code| usize::from(code)) {
+            let (size, count) =
+                (self.batch.shapes[code].size_bytes, self.entries[code].uses.into());
+            buckets[size_class(size)].merge(&SizeBucket {
                 smallest_bytes: size,
                 largest_bytes: size,
                 count,
@@ -191,7 +182,31 @@ impl Sweep<'_> {
             peak_allocated: allocated?,
             peak_active: active?,
             peak_reserved: reserved,
-            sizes: buckets[..SIZE_CLASSES].iter().filter(|b| b.count > 0).copied().collect(),
+            sizes: buckets.iter().filter(|b| b.count > 0).copied().collect(),
         })
     }
+}
+
+/// Counts the uses of each entry. Returns the allocated total after the events, and its least and
+/// its most after those whose `mask` is set.
+#[inline(always)]
+fn count(
+    entries: &mut [Entry],
+    codes: &[u16],
+    mut allocated: u64,
+    mask: impl Fn(&Entry) -> u64,
+) -> (u64, u64, u64) {
+    let mut step = |(least, most): (u64, u64), code: u16| {
+        let entry = &mut entries[usize::from(code)];
+        entry.uses += 1;
+        allocated = allocated.wrapping_add(entry.allocated_change);
+        (least.min(allocated | !mask(entry)), most.max(allocated & mask(entry)))
+    };
+    // Two sets of extremes, so that a comparison need not wait for the one before.
+    let ((pairs, odd), mut extremes) = (codes.as_chunks(), [(u64::MAX, 0); 2]);
+    for &[first, second] in pairs {
+        extremes = [step(extremes[0], first), step(extremes[1], second)];
+    }
+    let (least, most) = odd.iter().copied().fold(extremes[0], step);
+    (allocated, least.min(extremes[1].0), most.max(extremes[1].1))
 }

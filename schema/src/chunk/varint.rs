@@ -70,6 +70,19 @@ pub fn take(bytes: &mut &[u8]) -> Result<u64, Error> {
     Ok(value)
 }
 
+/// As [`take`], and faster where nearly every number has one byte: the next read need not wait to
+/// learn where it starts.
+#[inline(always)]
+pub fn take_small(bytes: &mut &[u8]) -> Result<u64, Error> {
+    match **bytes {
+        [byte, ref rest @ ..] if byte & 1 == 1 => {
+            *bytes = rest;
+            Ok(u64::from(byte >> 1))
+        }
+        _ => take(bytes),
+    }
+}
+
 /// The value and the length of a number whose first byte is not zero.
 #[inline(always)]
 fn in_word(word: u64) -> (u64, usize) {
@@ -121,6 +134,8 @@ mod tests {
             let alone = plain(value);
             assert_eq!((take(&mut rest), take(&mut &alone[..])), (Ok(value), Ok(value)));
             assert!(take(&mut &alone[..alone.len() - 1]).is_err());
+            let mut small = &alone[..];
+            assert_eq!((take_small(&mut small), small.len()), (Ok(value), 0));
             assert_eq!(unzigzag(zigzag(value)), value);
         }
     }

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 
 /// A bit stands for one of the addresses that lie 16 bytes apart.
 const STEP_BITS: u32 = 4;
-const WORDS: usize = 16;
+const WORDS: usize = 32;
 /// The bits of an address that give its place in a bitmap. The others, which include any
 /// misalignment, are the bitmap's key.
 const PLACE: u64 = (64 * WORDS as u64 - 1) << STEP_BITS;
@@ -16,7 +16,7 @@ const PLACE: u64 = (64 * WORDS as u64 - 1) << STEP_BITS;
 const NO_KEY: u64 = PLACE;
 const RECENT_BITS: u32 = 13;
 /// Fewer bitmaps than this are not worth a search for empty ones.
-const FEW_BITMAPS: usize = if cfg!(test) { 2 } else { 1 << 15 };
+const FEW_BITMAPS: usize = if cfg!(test) { 2 } else { 1 << 14 };
 
 pub(super) struct AddressSet {
     bitmaps: Vec<[u64; WORDS]>,

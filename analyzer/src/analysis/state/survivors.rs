@@ -9,6 +9,9 @@ use rayon::prelude::*;
 
 use crate::trace::{Piece, Trace};
 
+/// Few enough that no core is left with much to do alone, and enough to be worth a new decoder.
+const TASK_PIECES: usize = 8;
+
 pub(super) struct Survivors<'a> {
     trace: &'a Trace,
     /// Those that are older than the stretch.
@@ -44,7 +47,7 @@ impl<'a> Survivors<'a> {
             }
             folded
         };
-        let pieces = self.allocations.par_iter().rev();
+        let pieces = self.allocations.par_iter().rev().with_max_len(TASK_PIECES);
         let mut folded = pieces.map_init(ChunkDecoder::default, fold_piece).reduce(&empty, merge);
         self.held.iter().for_each(|&block| add(&mut folded, block));
         folded

@@ -5,6 +5,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Flags, PoolId, StackId, Totals};
 
+/// The key of a pool's setting that names the `ulimit` which its capacity is.
+pub const LIMIT_SETTING: &str = "limit";
+
 /// The remarks by which a reader knows that a budget dropped marks and spans.
 pub const LOST_HISTORY: &str =
     "to stay within its budget, the trace gave up its oldest marks and finished phases";

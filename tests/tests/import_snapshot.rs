@@ -64,6 +64,18 @@ fn a_freed_block_keeps_the_tail_that_was_not_split_off() {
 }
 
 #[test]
+fn unmapped_pages_are_of_the_pool_of_the_blocks_that_were_in_them() {
+    for (block_bytes, pages_bytes) in [(MIB, 40 * MIB), (3 * MIB, 32 * MIB)] {
+        let mut history = free(0, block_bytes).to_vec();
+        history.push(entry("segment_unmap", 0, pages_bytes));
+        let trace = import(pickle(&snapshot(&[], &history)), &[]);
+        let opening = trace.checkpoint(CheckpointReason::Opening, 0);
+        let are_small: Vec<bool> = opening.segments().map(|s| s.flags.has(Flags::SMALL)).collect();
+        assert_eq!(are_small, [block_bytes == MIB]);
+    }
+}
+
+#[test]
 fn a_history_that_begins_mid_run_gets_its_opening_state() {
     // Four old blocks: one that stays, one that fills its room, one whose end a later allocation
     // shows, and one with free memory behind it.

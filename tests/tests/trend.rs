@@ -3,7 +3,10 @@
 use std::fs;
 use std::path::Path;
 
+use poolscope_schema::note::{DeviceSample, Process, Sample};
+use poolscope_schema::{Body, Kind};
 use poolscope_tests::job::{Job, MIB, STEP_US};
+use poolscope_tests::viewed::{SUCCESS, Script, read, run};
 use poolscope_tests::{compile, poolscope, public_data};
 use serde_json::{Value, json};
 use tempfile::tempdir;
@@ -205,4 +208,28 @@ fn a_heap_that_a_burst_left_pinned_is_retention() {
 fn a_recorded_healthy_program_is_a_plateau() {
     let trend = recorded("trend_healthy.c", &[]);
     assert_eq!(trend["verdict"], "STABLE_PLATEAU", "{}", trend["reason"]);
+}
+
+#[test]
+fn a_pool_is_set_beside_the_samples_of_the_gpu_that_it_was_shown() {
+    let environment = vec![("CUDA_VISIBLE_DEVICES".into(), "2,0".into())];
+    let mut script = Script::new(&["gpu:0"], Process { environment, ..Process::default() });
+    let device = |index: u32| {
+        let (used_bytes, total_bytes) =
+            (u64::from(100 + index) * MIB, u64::from(200 + index) * MIB);
+        DeviceSample { index, used_bytes, total_bytes }
+    };
+    for step in 0..3 {
+        let sample = Sample { devices: (0..3).map(device).collect(), ..Sample::default() };
+        script.begin(1, "step", Some(step)).note(Body::Sample(Box::new(sample)));
+        script.event(0, Kind::Allocate, MIB).end(1);
+    }
+    let directory = tempfile::tempdir().unwrap();
+    script.save(SUCCESS, directory.path().join("t.pscope"));
+    let ask = |command| run(&directory, &format!("{command} t.pscope --json")).exits(0).json();
+    assert_eq!(ask("trend")["series"]["rows"][0]["system_bytes"], 102 * MIB);
+    assert_eq!(ask("why")["peak"]["parts"]["total_bytes"], 202 * MIB);
+    assert_eq!(ask("blocks")["physical"]["total_bytes"], 202 * MIB);
+    run(&directory, "plot t.pscope --samples=device -o t.svg").exits(0);
+    assert!(read(&directory, "t.svg").contains("Device 2 used"));
 }

@@ -4,10 +4,10 @@ use poolscope_schema::note::Pool;
 use poolscope_schema::{Columns, Kind};
 use serde::Serialize;
 
-use super::Replayer;
 use super::caching::TieBreak;
 use super::follow::has_segment_events;
 use super::run::Outcome;
+use super::{Replayer, Room};
 use crate::trace::Trace;
 use crate::units::{counted, percent, size};
 
@@ -126,9 +126,7 @@ impl Fidelity {
         }
         let failures = replayer.limits.failures.len();
         let last_room = replayer.limits.failures.last().and_then(|failure| failure.room);
-        if let Some(room) =
-            last_room.filter(|room| room.most_bytes - room.least_bytes > room.least_bytes / 100)
-        {
+        if let Some(room) = last_room.filter(Room::is_vague) {
             doubt(
                 Trust::Fair,
                 format!(

@@ -14,7 +14,7 @@ use super::caching::{Settings, as_expandable};
 use super::policy::{Device, Layout};
 use super::run::{Outcome, Plan, Start};
 use super::search::{lowest, precision_bytes};
-use super::{Failure, Fidelity, Replayer};
+use super::{Failure, Fidelity, Replayer, Room};
 use crate::Result;
 use crate::scan::Progress;
 use crate::trace::Trace;
@@ -161,12 +161,12 @@ impl Remedies {
         let expands = |other: &&Alternative| {
             other.settings.expandable_segments && !recorded.expandable_segments
         };
-        let unproven = self
-            .round
-            .others
-            .iter()
-            .find(expands)
-            .filter(|other| fixes.is_empty() && other.outcome.got_past(seq));
+        let mut unproven = self.round.others.iter().find(expands).filter(|_| fixes.is_empty());
+        if let Some(other) = unproven.filter(|other| !other.outcome.got_past(seq))
+            && !(measure && self.passes_with_most_room(&other.settings, failure)?)
+        {
+            unproven = None;
+        }
         let wanted = measure && reproduced && squeezed.is_none() && fixes.is_empty();
         Ok(Remedy {
             fixes,
@@ -176,6 +176,16 @@ impl Remedies {
             fits_without_cap: self.uncapped.as_ref().map(|run| run.got_past(seq)),
             shortfall: if wanted { self.shortfall(failure, decisive)? } else { None },
         })
+    }
+
+    /// Where the capacity is known only as a range, replays take its lower end. This tries the upper.
+    fn passes_with_most_room(&self, settings: &Settings, failure: &Failure) -> Result<bool> {
+        let Some(room) = failure.room.filter(Room::is_vague) else { return Ok(false) };
+        let spare_bytes =
+            (room.most_bytes - room.least_bytes).min(Device::UNLIMITED.capacity_bytes);
+        let plan =
+            Plan { spare_bytes: spare_bytes as i64, ..self.plan(settings, failure.event.seq) };
+        Ok(self.replayer.run(settings, plan)?.got_past(failure.event.seq))
     }
 
     /// Where an inexact replay serves the request under the recorded settings too, a round with just
@@ -255,11 +265,7 @@ impl Remedies {
         if recorded.memory_fraction.is_some() && settings.memory_fraction.is_none() {
             conf = format!("{conf},per_process_memory_fraction:1.0").replace("default,", "");
         }
-        let variable = if recorded.padding_bytes > 0 {
-            "PYTORCH_NPU_ALLOC_CONF"
-        } else {
-            "PYTORCH_CUDA_ALLOC_CONF"
-        };
+        let variable = self.replayer.variable;
         let line = match conf.as_str() {
             "default" => format!("unset {variable} PYTORCH_ALLOC_CONF"),
             list if list.contains('[') => format!("export {variable}='{list}'"),

@@ -17,6 +17,7 @@ use crate::trace::Trace;
 use crate::{Error, Result};
 
 const ASCEND_PADDING_BYTES: u64 = 32;
+const HIP_VARIABLE: &str = "PYTORCH_HIP_ALLOC_CONF";
 
 pub struct Replayer {
     /// The settings that the recording ran under, as stated or as they fit it best.
@@ -29,6 +30,8 @@ pub struct Replayer {
     pub(super) opening_was_inferred: bool,
     /// The program set its memory fraction by a call, which no variable overrides.
     pub(super) fraction_is_fixed: bool,
+    /// The variable that this build of PyTorch takes its settings from.
+    pub(super) variable: &'static str,
 }
 
 /// The settings that a pool says it ran under. Fails unless it is a caching allocator's.
@@ -54,7 +57,7 @@ pub fn recorded_settings(trace: &Trace, pool: &Pool) -> Result<Settings> {
 /// The pool's own list, or else the first of PyTorch's variables that the process had set.
 fn stated_settings<'a>(trace: &'a Trace, pool: &'a Pool) -> &'a [(String, String)] {
     let environment = &trace.meta().process.environment;
-    let variables = ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF"];
+    let variables = ["PYTORCH_CUDA_ALLOC_CONF", HIP_VARIABLE, "PYTORCH_ALLOC_CONF"];
     let set = variables.iter().find_map(|name| environment.iter().find(|(key, _)| key == name));
     set.filter(|_| pool.settings.is_empty()).map_or(&pool.settings, std::slice::from_ref)
 }
@@ -82,6 +85,15 @@ impl Replayer {
             other = Some(Settings { expandable_segments: !expandable, ..stated.clone() });
         }
 
+        let names_hip = |(key, _): &(String, String)| key == HIP_VARIABLE;
+        let variable = if stated.padding_bytes > 0 {
+            "PYTORCH_NPU_ALLOC_CONF"
+        } else if stated_settings(trace, pool).iter().any(names_hip) {
+            HIP_VARIABLE
+        } else {
+            "PYTORCH_CUDA_ALLOC_CONF"
+        };
+
         let attempt = |settings: &Settings, tie_break: TieBreak| {
             let limits = Limits::of(trace, pool, Some(settings), total_bytes);
             let inferred =
@@ -92,6 +104,7 @@ impl Replayer {
                 followed: followed.map_err(scratch_error)?,
                 recorded: settings.clone(),
                 tie_break,
+                variable,
                 limits,
                 seqs: opening.seq..trace.end_seq().max(opening.seq),
                 opening_was_inferred: inferred.is_some(),
@@ -147,6 +160,7 @@ impl Replayer {
         watch: impl FnMut(u64, u64),
     ) -> Result<Outcome> {
         let mut policy = Caching::new(settings.clone(), self.tie_break);
+        policy.flushing_pools.clone_from(&self.followed.flushing_pools);
         run(&self.followed.script, &mut policy, plan, watch).map_err(scratch_error)
     }
 }

@@ -35,6 +35,13 @@ pub struct Room {
     pub device: Device,
 }
 
+impl Room {
+    /// True if the two ends are more than 1% apart.
+    pub fn is_vague(&self) -> bool {
+        self.most_bytes.saturating_sub(self.least_bytes) > self.least_bytes / 100
+    }
+}
+
 /// A pool's failures, and the device that they imply at each point of its history.
 #[derive(Debug, Clone, Default)]
 pub struct Limits {
@@ -68,8 +75,22 @@ impl Limits {
         // last event at that level.
         let mut highs = Vec::from_iter(pool.opening.reserved_bytes.map(|bytes| (bytes, 0)));
         let (mut from_seq, mut peak_bytes, mut earlier_bytes) = (0, 0, 0);
+        let (mut before_growth_bytes, mut granted_bytes) = (None, 0);
         let mut visit = |event: &Event| {
             let reserved_bytes = event.totals.reserved_bytes.filter(|_| settings.is_some());
+            // A fraction is tested with a whole segment, even where only a few pages are then mapped.
+            let before = before_growth_bytes.take();
+            match (event.shape.kind, settings.zip(before)) {
+                (Kind::SegmentReserved, _) => {
+                    let own = reserved_bytes.map(|b| b.saturating_sub(event.shape.block_bytes));
+                    before_growth_bytes = before.or(own);
+                }
+                (Kind::Allocate, Some((settings, before))) => {
+                    let asked = settings.segment_bytes(settings.round(event.shape.size_bytes));
+                    granted_bytes = before.saturating_add(asked).max(granted_bytes);
+                }
+                _ => {}
+            }
             if let Some(bytes) = reserved_bytes {
                 highs.truncate(highs.partition_point(|&(high, _)| high > bytes));
                 highs.push((bytes, event.seq));
@@ -80,7 +101,8 @@ impl Limits {
             peak_bytes = highs.first().map_or(peak_bytes, |&(high, _)| high.max(peak_bytes));
             earlier_bytes = peak_bytes.max(earlier_bytes);
             let room = settings.zip(reserved_bytes).map(|(settings, reserved_bytes)| {
-                let known = Known { reserved_bytes, peak_bytes, earlier_bytes, total_bytes };
+                let known =
+                    Known { reserved_bytes, peak_bytes, granted_bytes, earlier_bytes, total_bytes };
                 known.room(event, settings)
             });
             if let Some(Room { device, most_bytes, least_bytes, .. }) = room {
@@ -136,13 +158,15 @@ impl Limits {
 struct Known {
     reserved_bytes: u64,
     peak_bytes: u64,
+    /// The highest total that a memory fraction, if there is one, has allowed.
+    granted_bytes: u64,
     earlier_bytes: u64,
     total_bytes: Option<u64>,
 }
 
 impl Known {
     fn room(&self, failure: &Event, settings: &Settings) -> Room {
-        let Known { reserved_bytes, peak_bytes, earlier_bytes, total_bytes } = *self;
+        let Known { reserved_bytes, peak_bytes, granted_bytes, earlier_bytes, total_bytes } = *self;
         let request_bytes = failure.shape.size_bytes.max(1);
         let growth_bytes =
             settings.growth_bytes(request_bytes).max(settings.segment_bytes(request_bytes));
@@ -161,10 +185,15 @@ impl Known {
             _ if peak_bytes <= most_bytes => peak_bytes.max(reserved_bytes),
             _ => reserved_bytes,
         };
+        if capped && granted_bytes <= most_bytes {
+            least_bytes = least_bytes.max(granted_bytes);
+        }
         let mut whole_bytes = total_bytes.or(usable_bytes).unwrap_or(least_bytes);
         if let Some(share) = settings.memory_fraction {
             // Without the device's size, the fraction of what the pool could use is a lower bound.
             let cap_bytes = ((share * whole_bytes as f64) as u64).max(reserved_bytes);
+            let granted = Some(granted_bytes).filter(|&bytes| bytes <= most_bytes);
+            let cap_bytes = cap_bytes.max(granted.unwrap_or(0));
             let cap_bytes =
                 if peak_bytes <= most_bytes { cap_bytes.max(peak_bytes) } else { cap_bytes };
             if cap_bytes < most_bytes && (total_bytes.is_some() || usable_bytes.is_some()) {

@@ -374,3 +374,43 @@ fn a_trace_without_a_failure_gets_the_account_of_its_peak() {
     assert_eq!((peak.allocated_bytes, report.ooms.len()), (300 * MIB, 0));
     assert!(text.starts_with("No allocation failed") && text.contains("step (train.py:4)"));
 }
+
+#[test]
+fn a_setting_that_may_help_within_the_capacitys_range_is_not_ruled_out() {
+    let program = |job: &mut Job| {
+        let slots = [150, 150].map(|mib| job.take(mib));
+        job.free(slots[0]);
+        job.take(30);
+        job.free(slots[1]);
+        job.take(30);
+        job.take(360);
+    };
+    assert_eq!(Job::run(EXPANDABLE, 500, program).failures, 0);
+    let trace = Job::run("default", 500, program).trace(Form::Profiler);
+    let (report, text) = why(&trace, &Request::default());
+    let oom = &report.ooms[0];
+    assert!(confs(oom).is_empty() && !text.contains("No allocator setting gets past"));
+    assert_eq!(oom.remedy.unproven_fix.as_ref().unwrap().conf, EXPANDABLE);
+}
+
+#[test]
+fn a_cap_is_at_least_what_it_once_allowed() {
+    let (oom, _) = explain(EXPANDABLE, 1000, |job| {
+        job.set_device(|device| device.limit_bytes = Some(500 * MIB));
+        // The second maps 20 MiB, but the cap is tested with its whole size.
+        [381, 38, 200].into_iter().for_each(|mib| _ = job.take(mib));
+    });
+    assert_eq!(oom.verdict.capacity_bytes, Some(438 * MIB));
+    assert_ne!(oom.fidelity.unwrap().trust, Trust::Low);
+}
+
+#[test]
+fn a_fix_sets_the_variable_that_the_run_read() {
+    let job = Job::run("default", 1000, |job| {
+        job.variable = "PYTORCH_HIP_ALLOC_CONF";
+        pin_segments(job, 8);
+        job.take(300);
+    });
+    let (_, text) = why(&job.trace(Form::Snapshot), &Request::default());
+    assert!(text.contains("export PYTORCH_HIP_ALLOC_CONF=") && !text.contains("CUDA_ALLOC"));
+}

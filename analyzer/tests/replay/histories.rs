@@ -113,6 +113,48 @@ fn other_settings_replay_as_they_would_have_run() {
 }
 
 #[test]
+fn what_the_allocator_released_by_itself_is_not_repeated_under_other_settings() {
+    let mut releases = 0;
+    for (seed, conf) in (0..8).zip([CONFS[0], CONFS[2], CONFS[5], CONFS[5]].iter().cycle()) {
+        let program = |job: &mut Job| {
+            job.let_pool_flush(1);
+            program(job, seed, Mix { lanes: true, ..Default::default() });
+            // This reveals the capacity, and fails under any settings.
+            job.lane = Lane::default();
+            job.take(100_000);
+        };
+        let job = Job::run(conf, 1100, program);
+        if job.failures > 1 {
+            continue;
+        }
+        releases += job.events.iter().filter(|e| e.shape.kind == Kind::SegmentReleased).count();
+        let found = compare(&job.trace(Form::Snapshot), &["default"], Some(9000 * MIB), true);
+        let (replayed, rerun) = (&found.results[0], Job::run("default", 9000, program));
+        assert_eq!(
+            replayed.peak_reserved_bytes,
+            rerun.peak_reserved_bytes(),
+            "{conf}, seed {seed}"
+        );
+    }
+    assert!(releases > 100, "{releases}");
+}
+
+#[test]
+fn a_private_pool_flushes_the_cache_if_it_did_in_the_recording() {
+    let program = |job: &mut Job| {
+        job.let_pool_flush(1);
+        let cached = job.take(400);
+        job.free(cached);
+        job.lane.private_pool = Some(1);
+        [300, 300].into_iter().for_each(|mib| _ = job.take(mib));
+    };
+    let trace = Job::run("default", 500, program).trace(Form::Snapshot);
+    assert_eq!(compare(&trace, &["default"], None, true).fidelity.trust, Trust::High);
+    let roomy = &compare(&trace, &["default"], Some(2000 * MIB), true).results[0];
+    assert_eq!(roomy.peak_reserved_bytes, 1000 * MIB);
+}
+
+#[test]
 fn histories_that_begin_mid_run_reproduce_their_failures() {
     for seed in 0..12 {
         let conf = CONFS[seed as usize % 3];

@@ -17,6 +17,7 @@ use poolscope::trace::Trace;
 pub struct Job {
     model: Caching,
     conf: String,
+    pub variable: &'static str,
     device: Device,
     lanes: Vec<Lane>,
     /// Where requests go from now on.
@@ -45,6 +46,7 @@ impl Job {
         let mut job = Job {
             model: Caching::new(conf.parse().unwrap(), tie_break),
             conf: conf.to_owned(),
+            variable: "PYTORCH_CUDA_ALLOC_CONF",
             device: Device::of(capacity_mib * MIB),
             lanes: Vec::new(),
             lane: Lane::default(),
@@ -65,6 +67,11 @@ impl Job {
         let mut job = Job::new(conf, capacity_mib, TieBreak::default());
         program(&mut job);
         job
+    }
+
+    /// As recent versions do for a `MemPool`.
+    pub fn let_pool_flush(&mut self, private_pool: u32) {
+        self.model.flushing_pools.insert(private_pool);
     }
 
     pub fn set_device(&mut self, change: impl FnOnce(&mut Device)) {
@@ -150,7 +157,7 @@ impl Job {
         let mut writer = TraceWriter::new(Vec::new()).with_chunk_events(500);
         let mut note = |body| writer.note(&Note::at(0, body)).unwrap();
         let empty = Totals { reserved_bytes: Some(0), ..Default::default() };
-        let settings = [("PYTORCH_CUDA_ALLOC_CONF".to_owned(), self.conf.clone())];
+        let settings = [(self.variable.to_owned(), self.conf.clone())];
         note(Body::Pool(Box::new(Pool {
             name: "gpu:0".into(),
             allocator: "pytorch-caching".into(),

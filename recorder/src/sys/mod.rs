@@ -12,7 +12,7 @@ pub mod thread;
 
 use std::ffi::{CStr, CString, OsStr, OsString, c_int, c_void};
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::mem::MaybeUninit;
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
@@ -219,6 +219,25 @@ pub fn file_size_limit() -> u64 {
     // SAFETY: `limit` is writable.
     unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
     limit.rlim_cur
+}
+
+/// The limit on this process's memory that leaves it the least: the shell's name for it, its bytes,
+/// and how many of those are still free. It allocates nothing.
+pub fn memory_limit() -> Option<(&'static str, u64, u64)> {
+    // Each with the field of `statm` that it limits.
+    let limits = [("ulimit -v", libc::RLIMIT_AS, 0), ("ulimit -d", libc::RLIMIT_DATA, 5)];
+    let measure = |(name, resource, field)| {
+        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+        // SAFETY: `limit` is writable.
+        unsafe { libc::getrlimit(resource, &mut limit) };
+        let bytes = Some(limit.rlim_cur).filter(|&bytes| bytes != libc::RLIM_INFINITY)?;
+        let mut text = [0; 128];
+        let length = File::open("/proc/self/statm").ok()?.read(&mut text).ok()?;
+        let pages: u64 =
+            str::from_utf8(&text[..length]).ok()?.split(' ').nth(field)?.parse().ok()?;
+        Some((name, bytes, bytes.saturating_sub(pages * page_bytes())))
+    };
+    limits.into_iter().filter_map(measure).min_by_key(|&(_, _, free_bytes)| free_bytes)
 }
 
 pub fn c_path(path: &Path) -> Option<CString> {

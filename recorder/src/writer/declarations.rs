@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, PoisonError};
 
-use poolscope_schema::note::{Basis, Pool, StackMode};
+use poolscope_schema::note::{Basis, LIMIT_SETTING, Pool, StackMode};
 use poolscope_schema::{Body, PoolId};
 
 use super::{Session, pools};
@@ -91,6 +91,18 @@ impl Session {
                 self.publish(pool);
             }
         });
+    }
+
+    /// At a failure on the host: states the `ulimit` that the pool is under, if any, and gives what
+    /// that still leaves.
+    #[cold]
+    pub fn room_under_limit(&self, id: PoolId) -> Option<u64> {
+        let (name, limit_bytes, free_bytes) = sys::unnoticed(sys::memory_limit)?;
+        self.amend(id, |pool| {
+            pool.capacity_bytes = Some(limit_bytes);
+            pool.settings = vec![(LIMIT_SETTING.to_owned(), name.to_owned())];
+        });
+        Some(free_bytes)
     }
 
     /// The note comes first, so it has its position before any event of a thread that finds the

@@ -107,7 +107,13 @@ impl<'a> Heap<'a> {
     #[cold]
     pub fn failed(&self, size_bytes: u64) {
         let shape = Shape::new(self.pool, Kind::Failed, size_bytes);
-        self.session.event(self.thread, RawEvent { shape, ..Default::default() });
+        self.session.declare(self.pool);
+        // Only the preload library has a heap of its own to describe the limit with.
+        let has_own_heap = cfg!(feature = "preload");
+        let device_free_bytes =
+            has_own_heap.then(|| self.session.room_under_limit(self.pool)).flatten();
+        self.session
+            .event(self.thread, RawEvent { shape, device_free_bytes, ..Default::default() });
     }
 
     /// Call this before a `realloc`, and [`Moving::finish`] after it.

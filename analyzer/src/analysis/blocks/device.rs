@@ -4,6 +4,7 @@ use poolscope_schema::Event;
 use poolscope_schema::note::{Pool, Sample};
 use serde::Serialize;
 
+use crate::analysis::why::ulimit;
 use crate::analysis::{gpu, is_gpu};
 use crate::trace::Trace;
 
@@ -27,6 +28,10 @@ impl Physical {
         let earlier = &samples[..samples.partition_point(|(at, _)| at.seq <= seq)];
         let sampled = earlier.last().and_then(|(_, sample)| Physical::sampled(trace, pool, sample));
         let mut physical = sampled.unwrap_or_default();
+        // What a `ulimit` leaves is no physical memory.
+        if ulimit(pool).is_some() {
+            return sampled;
+        }
         physical.total_bytes = physical.total_bytes.or(pool.capacity_bytes);
 
         if let Some(free_bytes) = failure.and_then(|failure| failure.device_free_bytes) {

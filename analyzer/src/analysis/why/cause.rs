@@ -1,6 +1,6 @@
 //! The cause of a failed allocation: what live memory and the request come to, against the room.
 
-use poolscope_schema::note::Pool;
+use poolscope_schema::note::{LIMIT_SETTING, Pool};
 use serde::Serialize;
 
 use crate::analysis::is_gpu;
@@ -12,6 +12,8 @@ use crate::trace::Trace;
 const DOUBT_SHARE: f64 = 0.15;
 /// No process gets a whole device: its context takes about this much, or a sixteenth of a small one.
 const CONTEXT_BYTES: u64 = 768 << 20;
+/// A heap asks the system for up to this much more than the request.
+const HEAP_GROWTH_BYTES: u64 = 4 << 20;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -51,6 +53,8 @@ pub struct Verdict {
     pub capped: bool,
     /// The whole device, if that is known.
     pub device_bytes: Option<u64>,
+    /// The `ulimit` that refused the request. The device is then that limit.
+    pub limit: Option<String>,
     /// At least this much of the demand must go.
     pub must_free_bytes: Option<u64>,
 }
@@ -68,6 +72,23 @@ impl Verdict {
         let usable_bytes = event.totals.reserved_bytes.zip(event.device_free_bytes);
         // A stated capacity explains a failure only if the pool had come up against it.
         let held_bytes = event.totals.reserved_bytes.unwrap_or(0).max(event.totals.allocated_bytes);
+        if let Some(name) = ulimit(pool) {
+            let free_bytes = event.device_free_bytes.zip(pool.capacity_bytes);
+            let growth_bytes = event.shape.size_bytes.saturating_add(HEAP_GROWTH_BYTES);
+            match free_bytes.filter(|&(free_bytes, _)| free_bytes < growth_bytes) {
+                Some((free_bytes, limit_bytes)) => {
+                    let idle_bytes = held_bytes - event.totals.allocated_bytes;
+                    verdict.judge_limit(
+                        limit_bytes,
+                        held_bytes.saturating_add(free_bytes),
+                        idle_bytes,
+                    );
+                    verdict.limit = Some(name.to_owned());
+                }
+                None => verdict.judge_host(trace),
+            }
+            return verdict;
+        }
         let met_bytes =
             device_bytes.filter(|&bytes| held_bytes.saturating_add(event.shape.size_bytes) > bytes);
         match (
@@ -76,15 +97,34 @@ impl Verdict {
         ) {
             (Some(room), _) => verdict.judge(room.least_bytes, room.most_bytes, Some(room)),
             (None, Some(bytes)) => verdict.judge(bytes, bytes, None),
-            // The system also refuses for reasons that no trace shows, such as `ulimit -v`.
-            (None, None) => {
-                let limit_bytes = host_limit(trace).filter(|_| !is_gpu(&pool.name));
-                if let Some(bytes) = limit_bytes.filter(|&bytes| demand_bytes > bytes) {
-                    verdict.judge(bytes, bytes, None);
-                }
-            }
+            (None, None) if is_gpu(&pool.name) => {}
+            (None, None) => verdict.judge_host(trace),
         }
         verdict
+    }
+
+    /// The system also refuses for reasons that no trace shows, such as its rule on overcommitting.
+    fn judge_host(&mut self, trace: &Trace) {
+        self.device_bytes = None;
+        if let Some(bytes) = host_limit(trace).filter(|&bytes| self.demand_bytes > bytes) {
+            self.judge(bytes, bytes, None);
+        }
+    }
+
+    /// Some of a process is always outside its heap, and some of a heap is always idle. So the cause
+    /// is what takes the most of the limit, as after a kill.
+    fn judge_limit(&mut self, limit_bytes: u64, usable_bytes: u64, idle_bytes: u64) {
+        (self.capacity_bytes, self.capacity_at_most_bytes) =
+            (Some(usable_bytes), Some(usable_bytes));
+        self.must_free_bytes =
+            self.demand_bytes.checked_sub(usable_bytes).filter(|&bytes| bytes > 0);
+        let shares = [
+            (limit_bytes.saturating_sub(usable_bytes), Cause::OutsidePool),
+            (idle_bytes, Cause::Fragmented),
+            (self.demand_bytes, Cause::Exhausted),
+        ];
+        self.cause = shares.into_iter().max_by_key(|share| share.0).unwrap_or_default().1;
+        (self.cause_is_certain, self.device_bytes) = (true, Some(limit_bytes));
     }
 
     fn judge(&mut self, least_bytes: u64, most_bytes: u64, room: Option<Room>) {
@@ -112,6 +152,11 @@ impl Verdict {
             Cause::Exhausted
         };
     }
+}
+
+/// The name of the `ulimit` that is the pool's capacity.
+pub fn ulimit(pool: &Pool) -> Option<&str> {
+    pool.settings.iter().find(|(key, _)| key == LIMIT_SETTING).map(|(_, name)| name.as_str())
 }
 
 /// The cgroup's limit or the machine's memory, whichever is less.

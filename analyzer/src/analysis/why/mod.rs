@@ -14,7 +14,7 @@ use poolscope_schema::{Event, Kind, PoolId};
 use serde::Serialize;
 
 pub use account::{Account, PinnedMemory};
-pub use cause::{Cause, Verdict};
+pub use cause::{Cause, Verdict, ulimit};
 pub use kill::{Kill, Reading};
 pub use parts::Parts;
 pub use run::Casualty;
@@ -82,6 +82,8 @@ pub struct Oom {
     pub fidelity: Option<Fidelity>,
     /// Why there was no replay.
     pub not_replayed: Option<String>,
+    #[serde(skip)]
+    pub begins_mid_run: bool,
 }
 
 impl Why {
@@ -285,6 +287,7 @@ impl<'a> Case<'a> {
             recorded_conf: remedies.map(|remedies| remedies.replayer.recorded.to_string()),
             remedy: remedy.unwrap_or_default(),
             fidelity: remedies.map(|remedies| remedies.fidelity.clone()),
+            begins_mid_run: remedies.is_some_and(|remedies| remedies.replayer.begins_mid_run()),
             not_replayed: self.remedies.as_ref().err().cloned(),
         })
     }

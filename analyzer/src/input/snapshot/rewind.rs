@@ -47,7 +47,17 @@ pub fn rewind(device: &Device, history: History, sizing: &Sizing) -> Rewound {
     // With `skip_actions`, a history can have completions and no requests.
     let (mut has_requests, mut has_allocations) = (false, false);
     let mut serves_small = false;
+    // Unmapped pages whose pool only their size has suggested so far.
+    let mut guessed = Ranges::default();
     for (index, entry) in history.iter().rev() {
+        if matches!(entry.action, Action::FreeRequested | Action::FreeCompleted)
+            && let Some(&pages) = guessed.at(entry.address)
+        {
+            let is_small = sizing.rounded(entry.size_bytes) <= SMALL_BYTES;
+            let flags = Flags::EXPANDABLE.with(Flags::SMALL, is_small);
+            guessed.remove(pages.address, pages.size_bytes);
+            rewound.ranges.insert(Segment { flags, ..pages });
+        }
         match entry.action {
             Action::Alloc => {
                 match held.remove(&entry.address) {
@@ -82,6 +92,7 @@ pub fn rewind(device: &Device, history: History, sizing: &Sizing) -> Rewound {
                 let later = rewound.ranges.at(entry.address).and_then(|later| later.private_pool);
                 rewound.reserved.insert(index, (own.flags, own.private_pool.or(later)));
                 rewound.ranges.remove(entry.address, entry.size_bytes);
+                guessed.remove(entry.address, entry.size_bytes);
             }
             Action::SegmentFree | Action::SegmentUnmap => {
                 let is_odd = !entry.size_bytes.is_multiple_of(LARGE_PAGE_BYTES);
@@ -92,10 +103,16 @@ pub fn rewind(device: &Device, history: History, sizing: &Sizing) -> Rewound {
                     .filter_map(|address| rewound.ranges.at(address))
                     .filter(|_| entry.action == Action::SegmentUnmap)
                     .find(|run| run.flags.has(Flags::EXPANDABLE) && run.stream == own.stream);
+                let is_guessed = entry.action == Action::SegmentUnmap
+                    && run.is_none_or(|run| guessed.at(run.address).is_some());
                 let (flags, private_pool) =
                     run.map_or((own.flags, None), |r| (r.flags, r.private_pool));
                 let private_pool = own.private_pool.or(private_pool);
-                rewound.ranges.insert(Segment { flags, private_pool, ..own });
+                let range = Segment { flags, private_pool, ..own };
+                rewound.ranges.insert(range);
+                if is_guessed {
+                    guessed.insert(range);
+                }
             }
             Action::Snapshot | Action::Annotate | Action::Unknown | Action::Incomplete => {}
         }

@@ -56,10 +56,13 @@ pub fn cause(verdict: &Verdict) -> String {
 pub fn explanation(oom: &Oom) -> String {
     let (Verdict { cause, demand_bytes, .. }, parts) = (&oom.verdict, &oom.account.parts);
     let demand = format!("Live memory and the request come to {}", mebibytes(*demand_bytes));
+    if let Some(limit) = &oom.verdict.limit {
+        return under_limit(oom, limit, &demand);
+    }
     let Some(room) = room(&oom.verdict) else {
         return format!(
-            "{demand}, and the trace shows no capacity that this exceeds. Look for a limit on the \
-             process, such as `ulimit -v`, or give --capacity."
+            "{demand}, and the trace shows no capacity that this exceeds. Look for a limit that it \
+             does not hold, such as a `ulimit` or vm.overcommit_memory, or give --capacity."
         );
     };
     match cause {
@@ -100,6 +103,22 @@ pub fn explanation(oom: &Oom) -> String {
             size(parts.idle_bytes())
         ),
     }
+}
+
+fn under_limit(oom: &Oom, limit: &str, demand: &str) -> String {
+    let (parts, known) = (&oom.account.parts, |bytes: Option<u64>| size(bytes.unwrap_or(0)));
+    let most = match oom.verdict.cause {
+        Cause::Fragmented => {
+            format!("Most of it lay idle in the pool: {}.", size(parts.idle_bytes()))
+        }
+        Cause::OutsidePool => format!(
+            "Most of it was outside the pool: {} of libraries, stacks, mappings and other pools.",
+            known(parts.outside_pool_bytes)
+        ),
+        _ => format!("{demand}."),
+    };
+    let (whole, free) = (known(oom.verdict.device_bytes), known(parts.free_bytes));
+    format!("`{limit}` allows the process {whole}, of which {free} was left. {most}")
 }
 
 /// The capacity, as a noun phrase.
@@ -211,14 +230,16 @@ fn fixes(oom: &Oom) -> String {
         out +=
             &paste(&fix.line, fix.headroom_bytes.map(|bytes| format!("{} to spare", spare(bytes))));
     }
+    let remark = || Some("unproven, but worth a try".to_owned());
+    let unproven = unproven_fix.iter().map(|fix| paste(&fix.line, remark()));
     let uncaps = oom.remedy.fits_without_cap == Some(true);
     out.extend(uncaps.then(|| say(UNCAP)));
     if uncaps || !fixes.is_empty() {
         out += &say(&promise(oom));
+        out.extend(unproven);
     } else {
         out += &say(&no_fix(oom));
-        let remark = || Some("unproven, but worth a try".to_owned());
-        out.extend(unproven_fix.iter().map(|fix| paste(&fix.line, remark())));
+        out.extend(unproven);
         out.extend(other_ways(oom).map(|way| say(&way)));
     }
     out.replacen(MORE, "Fix       ", 1)
@@ -226,24 +247,36 @@ fn fixes(oom: &Oom) -> String {
 
 /// What can be said for a fix.
 pub fn promise(oom: &Oom) -> String {
-    let is_rough = oom.fidelity.as_ref().is_some_and(|fidelity| fidelity.trust == Trust::Low);
-    let replay = if is_rough { "a replay that is only a rough guide" } else { "replay" };
+    let replay = if is_rough(oom) { "a replay that is only a rough guide" } else { "replay" };
     format!("That gets past this request in {replay}; the trace cannot show that the rest fits.")
 }
 
 /// Why no setting is offered.
 pub fn no_fix(oom: &Oom) -> String {
-    let is_settled = oom.remedy.replay_is_decisive || oom.verdict.cause != Cause::Fragmented;
-    match &oom.not_replayed {
-        Some(reason) => format!("No settings were tried: {reason}."),
-        None if is_settled && oom.remedy.unproven_fix.is_none() => format!(
-            "No allocator setting gets past this request ({} were replayed).",
-            oom.remedy.settings_tried
-        ),
-        None => "No setting is shown to help. The trace does not hold how the memory came to lie \
-                 as it did: record a snapshot's history from the start of the job."
-            .to_owned(),
+    if let Some(limit) = &oom.verdict.limit {
+        return format!("Raise `{limit}`, or hold less.");
     }
+    if let Some(reason) = &oom.not_replayed {
+        return format!("No settings were tried: {reason}.");
+    }
+    let is_decisive = oom.remedy.replay_is_decisive && !is_rough(oom);
+    let is_settled = is_decisive || oom.verdict.cause != Cause::Fragmented;
+    let doubt = if is_settled && oom.remedy.unproven_fix.is_none() {
+        let tried = oom.remedy.settings_tried;
+        return format!("No allocator setting gets past this request ({tried} were replayed).");
+    } else if is_decisive {
+        "The trace gives the capacity only as a range."
+    } else if oom.begins_mid_run {
+        "The trace does not hold how the memory came to lie as it did: record a snapshot's history \
+         from the start of the job."
+    } else {
+        "The replay does not follow the run closely enough."
+    };
+    format!("No setting is shown to help. {doubt}")
+}
+
+fn is_rough(oom: &Oom) -> bool {
+    oom.fidelity.as_ref().is_some_and(|fidelity| fidelity.trust == Trust::Low)
 }
 
 /// How much must go where no setting helps, and what else to try.
@@ -257,9 +290,9 @@ fn shortfall(oom: &Oom) -> Option<String> {
     let Some(found) = &oom.remedy.shortfall else {
         let beyond =
             oom.account.parts.free_bytes.map(|free| oom.request_bytes.saturating_sub(free));
-        let beyond = beyond
-            .filter(|&bytes| bytes > 0)
-            .map(|bytes| format!("The request is {} more than the device had free", size(bytes)));
+        let beyond = beyond.filter(|&bytes| bytes > 0).map(|bytes| {
+            format!("The request is {} more than the pool could still take", size(bytes))
+        });
         return least.or(beyond).map(|text| text + ".");
     };
     let mut replayed = format!("the replay gets past it with {} more room", size(found.bytes));
@@ -277,6 +310,11 @@ fn shortfall(oom: &Oom) -> Option<String> {
 
 fn advice(oom: &Oom) -> Option<&'static str> {
     Some(match (oom.verdict.cause, Waste::of(oom).1) {
+        (Cause::OutsidePool, _) if oom.verdict.limit.as_deref() == Some("ulimit -v") => {
+            "Addresses count even where unused: each thread sets aside a stack, and in glibc 64 MiB \
+             for a heap (see MALLOC_ARENA_MAX)."
+        }
+        _ if oom.verdict.limit.is_some() => return None,
         (Cause::OutsidePool, _) => {
             "See what else uses the device (nvidia-smi), or hold less in the pool."
         }
@@ -302,6 +340,13 @@ fn advice(oom: &Oom) -> Option<&'static str> {
         }
         (Cause::Fragmented, Waste::Cached) => {
             "Have the allocator empty its cache before the request."
+        }
+        (Cause::Exhausted, _)
+            if oom.recorded_conf.is_some()
+                && !oom.verdict.capped
+                && oom.verdict.device_bytes.is_none() =>
+        {
+            "If the device is much larger, something else holds the rest: --capacity counts that."
         }
         _ => return None,
     })

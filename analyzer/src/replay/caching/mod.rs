@@ -35,6 +35,9 @@ pub struct Caching {
     pending: HashSet<Slot>,
     /// Private pools that nobody uses any more.
     retired: HashSet<u32>,
+    /// Private pools whose requests may flush the cache. None may during a graph's capture, but in
+    /// recent versions a `MemPool`'s may.
+    pub flushing_pools: HashSet<u32>,
     allocated_bytes: u64,
     flushes: u64,
 }
@@ -49,6 +52,7 @@ impl Caching {
             slots: Vec::new(),
             pending: HashSet::default(),
             retired: HashSet::default(),
+            flushing_pools: HashSet::default(),
             allocated_bytes: 0,
             flushes: 0,
         }
@@ -128,8 +132,7 @@ impl Caching {
         {
             return Some(id);
         }
-        // A private pool is filled during a capture, when the allocator may not flush.
-        if private_pool.is_some() {
+        if private_pool.is_some_and(|pool| !self.flushing_pools.contains(&pool)) {
             return None;
         }
         self.flushes += 1;

@@ -84,6 +84,27 @@ impl Caching {
             .any(|left| left.saturating_add(growth_bytes) <= room_bytes)
     }
 
+    /// True if a step before a flush could release `extent`, for a request that missed the cache.
+    /// Garbage is collected only where a memory fraction has set the room.
+    pub fn may_trim(
+        &self,
+        extent: &Extent,
+        request: Request,
+        room_bytes: u64,
+        is_capped: bool,
+    ) -> bool {
+        let (reserved_bytes, size_bytes) = (self.driver.reserved_bytes(), self.classify(request).1);
+        let is_private =
+            self.heap.arena(ArenaId::new(extent.lane, false)).lane.private_pool.is_some();
+        let threshold = self.settings.garbage_collection_threshold.filter(|_| is_capped);
+        let is_garbage = !is_private
+            && threshold.is_some_and(|share| reserved_bytes as f64 > share * room_bytes as f64);
+        let is_oversize = extent.lane == request.lane
+            && self.settings.max_split_bytes.is_some_and(|bytes| extent.size_bytes >= bytes)
+            && reserved_bytes.saturating_add(self.settings.segment_bytes(size_bytes)) > room_bytes;
+        !extent.small && !extent.expandable && (is_garbage || is_oversize)
+    }
+
     fn oversize(&self, arena: ArenaId, size_bytes: u64) -> (Vec<BlockId>, bool) {
         let Some(max_split) = self.settings.max_split_bytes else { return (Vec::new(), false) };
         let goal_bytes = size_bytes.max(max_split);

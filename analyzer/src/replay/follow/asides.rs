@@ -5,7 +5,7 @@
 
 use super::Follower;
 use crate::replay::caching::Choice;
-use crate::replay::policy::{Extent, Policy, Request, Slot};
+use crate::replay::policy::{Extent, LaneId, Policy, Request, Slot};
 use crate::replay::script::{Action, Step};
 
 /// What the allocator did on its own since the last request or free.
@@ -27,14 +27,16 @@ impl Follower<'_> {
         let released = before.iter().any(|aside| matches!(aside, Aside::Released(_)));
         let reserved_before = self.model.usage().reserved_bytes.saturating_add(self.unseen_bytes);
         let room_bytes = self.room_bytes();
+        let private_pool = self.found.script.lanes[usize::from(request.lane)].private_pool;
         // The allocator releases memory itself only on its way to getting more.
-        let could_be_forced = (failed || (released && !growth.is_empty()))
-            && !matches!(self.model.choose(request), Choice::Cached { .. })
-            && self.found.script.lanes[usize::from(request.lane)].private_pool.is_none();
+        let could_be_forced = (failed || !growth.is_empty())
+            && (released || (failed && private_pool.is_none()))
+            && !matches!(self.model.choose(request), Choice::Cached { .. });
+        let is_trimming = could_be_forced && released && self.is_trimming(request, before);
         let avoids_flush = could_be_forced
             && room_bytes.is_some_and(|room| self.model.avoids_flush(request, room));
 
-        let completed = self.apply(before);
+        let completed = self.apply(before, could_be_forced.then_some(request.lane));
         let choice = if could_be_forced {
             self.model.choose_growth(request)
         } else {
@@ -42,20 +44,35 @@ impl Follower<'_> {
         };
         let left_some = could_be_forced && !self.infers_segments && !self.model.is_flushed();
         let reserved_between = self.model.usage().reserved_bytes;
-        self.apply(growth);
+        self.apply(growth, None);
 
         let growth_bytes = self.model.usage().reserved_bytes.saturating_sub(reserved_between);
         let was_full =
             room_bytes.is_some_and(|room| reserved_before.saturating_add(growth_bytes) > room);
         if could_be_forced && (failed || (was_full && !left_some && !avoids_flush)) {
+            self.found.flushing_pools.extend(private_pool.filter(|_| !left_some && !is_trimming));
             return (choice, completed);
         }
         // No call of the program's releases only part of the cache.
         self.found.partial_releases += u64::from(left_some);
-        self.found.doubtful_flushes +=
-            u64::from(could_be_forced && !left_some && self.limits.failures.is_empty());
-        self.script_asides(completed, released && !left_some);
+        let emptied = released && !left_some && !is_trimming;
+        let is_doubtful = could_be_forced && emptied && private_pool.is_none();
+        self.found.doubtful_flushes += u64::from(is_doubtful && self.limits.failures.is_empty());
+        self.script_asides(completed, emptied);
         (choice, Vec::new())
+    }
+
+    /// True if the allocator's steps before a flush account for all that `asides` released, even
+    /// where that happened to be the whole cache.
+    fn is_trimming(&self, request: Request, asides: &[Aside]) -> bool {
+        let Some(room_bytes) = self.room_bytes() else { return false };
+        let is_capped = self.model.settings().memory_fraction.is_some()
+            || self.limits.device_at(self.seq).is_some_and(|device| device.limit_bytes.is_some());
+        let mut released = asides.iter().filter_map(|aside| match aside {
+            Aside::Released(extent) => Some(extent),
+            _ => None,
+        });
+        released.all(|extent| self.model.may_trim(extent, request, room_bytes, is_capped))
     }
 
     /// What the pool could grow to now, if that is known.
@@ -71,13 +88,14 @@ impl Follower<'_> {
     pub(super) fn settle_asides(&mut self) {
         if !self.asides.is_empty() {
             let asides = std::mem::take(&mut self.asides);
-            let completed = self.apply(&asides);
+            let completed = self.apply(&asides, None);
             self.script_asides(completed, asides.iter().any(|a| matches!(a, Aside::Released(_))));
         }
     }
 
-    /// Tells the model. Returns the frees that were completed.
-    fn apply(&mut self, asides: &[Aside]) -> Vec<Slot> {
+    /// Tells the model. Returns the frees that were completed. A private pool that gives memory back
+    /// is no longer in use, unless it is making room for a request in its lane `busy`.
+    fn apply(&mut self, asides: &[Aside], busy: Option<LaneId>) -> Vec<Slot> {
         let mut completed = Vec::new();
         for aside in asides {
             match *aside {
@@ -89,6 +107,7 @@ impl Follower<'_> {
                 Aside::Released(extent) => {
                     if self.has_private_pools
                         && let Some(lane) = self.model.lane_at(extent.address)
+                        && Some(lane) != busy
                     {
                         self.push(Step { lane, ..self.step(Action::Retire) });
                     }

@@ -10,7 +10,7 @@ mod infer;
 use std::collections::BTreeMap;
 use std::io;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use poolscope_schema::note::Pool;
 use poolscope_schema::{Columns, Event, Flags, Kind};
 
@@ -39,6 +39,8 @@ pub struct Followed {
     pub doubtful_flushes: u64,
     /// Times that the allocator released part of its cache to make room.
     pub partial_releases: u64,
+    /// Private pools for whose requests the allocator was seen to flush its cache.
+    pub flushing_pools: HashSet<u32>,
     pub too_many_lanes: bool,
 }
 

@@ -142,6 +142,22 @@ fn a_library_in_an_unloaded_one_s_place_gets_its_own_names() {
 }
 
 #[test]
+fn a_redeployed_program_and_a_library_at_a_relative_path_keep_their_names() {
+    let arguments = ["-shared", "-fPIC", "-DNAME=moved"];
+    let plugin = compile_with("tests/programs/hazards/plugin.c", "-moved.so", &arguments);
+    let program = compile("tests/programs/hazards/moved_files.c");
+    let script = r#"cp "$0" app; cp "$1" plugin.so; exec 3<app; rm app; cp "$0" app
+                    exec /proc/self/fd/3 ./plugin.so"#;
+    let scratch = Scratch::default();
+    let arguments = ["-ec", script, program.to_str().unwrap(), plugin.to_str().unwrap()];
+    scratch.record("--stacks all", "sh", &arguments).exits(0);
+    let trace = scratch.traces().pop().unwrap();
+    let line = format!("top {} --at end --json", trace["path"].as_str().unwrap());
+    let frames = &scratch.poolscope(&line).exits(0).json()["sites"][0]["frames"];
+    assert_eq!([0, 1, 2].map(|depth| &frames[depth]["function"]), ["moved", "run", "main"]);
+}
+
+#[test]
 fn sampled_stacks_estimate_each_site_s_bytes() {
     let scratch = Scratch::default();
     scratch.record("", compile("holders.c"), &["0", "250000"]).exits(0);

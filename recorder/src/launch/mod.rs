@@ -33,7 +33,7 @@ fn settle(mut options: Options) -> io::Result<Options> {
     std::fs::create_dir_all(&options.directory)?;
     options.directory = options.directory.canonicalize()?;
     options.spool_directory = options.spool_directory.map(std::path::absolute).transpose()?;
-    options.sealer = Some(std::env::current_exe()?);
+    options.sealer = Some(crate::sys::executable()?);
     Ok(options)
 }
 

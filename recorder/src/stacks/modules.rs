@@ -76,19 +76,21 @@ impl Module {
     fn new(id: usize, loaded: &Loaded) -> Module {
         let (name, page) = (loaded.name(), loaded.first_page());
         let build_id = build_id(page);
-        let named = || {
-            std::path::PathBuf::from(<std::ffi::OsStr as std::os::unix::ffi::OsStrExt>::from_bytes(
-                name,
-            ))
+        let path = match name {
+            [] => sys::executable().ok(),
+            [b'/', ..] => None,
+            // The working directory may have changed since it was loaded.
+            _ => sys::mapped_file(page.as_ptr().addr()),
         };
-        let path =
-            if name.is_empty() { std::env::current_exe() } else { std::path::absolute(named()) };
         let is_own =
             (loaded.placement.start..loaded.placement.end).contains(&(prepare as fn() as usize));
         Module {
             note: note::Module {
                 id: id as u32,
-                path: path.unwrap_or_default().to_string_lossy().into_owned(),
+                path: String::from_utf8_lossy(
+                    path.as_ref().map_or(name, |path| path.as_os_str().as_encoded_bytes()),
+                )
+                .into_owned(),
                 build_id: build_id.clone().map(|range| page[range].to_vec()).unwrap_or_default(),
             },
             placement: loaded.placement,

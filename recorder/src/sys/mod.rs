@@ -6,6 +6,7 @@
 mod loader;
 mod mapping;
 mod own_heap;
+mod paths;
 mod published;
 pub mod spawn;
 pub mod thread;
@@ -23,6 +24,7 @@ use std::time::Duration;
 pub use loader::*;
 pub use mapping::Mapping;
 pub use own_heap::OwnHeap;
+pub use paths::{executable, mapped_file};
 pub use published::Published;
 
 unsafe extern "C" {

@@ -62,7 +62,7 @@ pub fn of_this_process(options: &Options) -> Process {
         line.split(|&byte| byte == 0).map(|word| String::from_utf8_lossy(word).into_owned());
     Process {
         source: if cfg!(feature = "preload") { "preload" } else { "library" }.to_owned(),
-        executable: std::env::current_exe().unwrap_or_default().to_string_lossy().into_owned(),
+        executable: sys::executable().unwrap_or_default().to_string_lossy().into_owned(),
         pid: Some(std::process::id()),
         parent_pid: Some(std::os::unix::process::parent_id()),
         ..of_command(command.collect(), options)

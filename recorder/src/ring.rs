@@ -164,7 +164,7 @@ impl<'a, W: Word> Ring<'a, W> {
     fn write(&self, position: u64, slot: Slot) {
         let [data, tag] = &self.slots[position as usize & (self.slots.len() - 1)];
         data.store(slot.data, Relaxed);
-        // Release pairs with `read`.
+        // Release pairs with `read_in_lap`.
         tag.store(slot.tag | Slot::lap(position, self.capacity()), Release);
     }
 
@@ -195,10 +195,8 @@ impl<'a, W: Word> Ring<'a, W> {
     /// The slot at `position`, if it has been written in that position's lap.
     #[inline(always)]
     pub fn read(&self, position: u64) -> Option<Slot> {
-        let [data, tag] = &self.slots[position as usize & (self.slots.len() - 1)];
-        let tag = tag.load(Acquire);
-        (tag & 3 == Slot::lap(position, self.capacity()))
-            .then(|| Slot { data: data.load(Relaxed), tag })
+        let slot = &self.slots[position as usize & (self.slots.len() - 1)];
+        read_in_lap(slot, Slot::lap(position, self.capacity()))
     }
 
     /// Hands the slots before `position` back to the writers.
@@ -212,6 +210,12 @@ impl<'a, W: Word> Ring<'a, W> {
     }
 }
 
+#[inline(always)]
+fn read_in_lap([data, tag]: &[impl Word; 2], lap: u64) -> Option<Slot> {
+    let tag = tag.load(Acquire);
+    (tag & 3 == lap).then(|| Slot { data: data.load(Relaxed), tag })
+}
+
 #[cfg(feature = "sealer")]
 impl poolscope_schema::spool::Source for Ring<'_> {
     #[inline(always)]
@@ -221,9 +225,21 @@ impl poolscope_schema::spool::Source for Ring<'_> {
 
     #[inline(always)]
     fn slot(&self, position: u64) -> Option<Slot> {
-        let ahead = (position as usize).wrapping_add(4 * PREFETCH_SLOTS) & (self.slots.len() - 1);
-        crate::sys::prefetch(self.slots.as_ptr().wrapping_add(ahead));
         self.read(position)
+    }
+
+    /// Up to the end of the lap.
+    #[inline(always)]
+    fn slots(&self, positions: std::ops::Range<u64>) -> impl Iterator<Item = Slot> {
+        let (lap, first) = (
+            Slot::lap(positions.start, self.capacity()),
+            positions.start as usize & (self.slots.len() - 1),
+        );
+        let count = (positions.end - positions.start) as usize;
+        self.slots[first..self.slots.len().min(first + count)].iter().map_while(move |slot| {
+            crate::sys::prefetch(std::ptr::from_ref(slot).wrapping_add(4 * PREFETCH_SLOTS));
+            read_in_lap(slot, lap)
+        })
     }
 
     #[inline(always)]

@@ -1,5 +1,7 @@
 //! Compact slots, which the sealer reads on a fast path, against the same events written in full.
 
+use std::ops::Range;
+
 use poolscope_schema::spool::{Control, Drain, RawEvent, Slot, Source, Stop, word};
 use poolscope_schema::{Event, Kind, PoolId, Shape, StackId};
 use proptest::prelude::*;
@@ -21,6 +23,12 @@ impl Source for Written {
     fn slot(&self, position: u64) -> Option<Slot> {
         self.0.get((position - FIRST) as usize).copied()
     }
+
+    /// Stops short now and then, as a ring does at the end of a lap.
+    fn slots(&self, positions: Range<u64>) -> impl Iterator<Item = Slot> {
+        let end = positions.end.min((positions.start + 1).next_multiple_of(701));
+        (positions.start..end).map_while(|position| self.slot(position))
+    }
 }
 
 fn drained(records: &[(RawEvent, Option<Control>)], is_compact: bool) -> Vec<Event> {
@@ -39,8 +47,17 @@ fn drained(records: &[(RawEvent, Option<Control>)], is_compact: bool) -> Vec<Eve
     }
     let source = Written(slots);
     let mut drain = Drain::new(&source, None);
-    assert_eq!(drain.read(&source, false), Stop::CaughtUp);
-    drain.batch().events().collect()
+    let mut events = Vec::new();
+    loop {
+        let stop = drain.read(&source, false);
+        events.extend(drain.batch().events());
+        drain.clear();
+        match stop {
+            Stop::Full => {}
+            Stop::CaughtUp => return events,
+            Stop::Unwritten => panic!("every slot is written"),
+        }
+    }
 }
 
 fn record() -> impl Strategy<Value = (RawEvent, Option<Control>)> {
@@ -64,6 +81,28 @@ fn record() -> impl Strategy<Value = (RawEvent, Option<Control>)> {
             (event, control)
         },
     )
+}
+
+#[test]
+fn long_stretches_of_one_pool_fill_several_batches() {
+    let record = |index: u64| {
+        let random = (index * index).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 20;
+        // Each way of having threads and stacks lasts for a while, and the last lasts past a batch.
+        let (threads, stacks) = [(1, u64::MAX), (3, 30), (1, 2), (2, 1)][index as usize / 8400 % 4];
+        let kind = if index % 3 == 2 { Kind::Free } else { Kind::Allocate };
+        let event = RawEvent {
+            shape: Shape::new(PoolId(0), kind, 1 + random % 9000),
+            address: random,
+            thread: (random % threads) as u32,
+            stack: (random >> 8).is_multiple_of(stacks).then_some(StackId(random as u32 % 5)),
+            ..Default::default()
+        };
+        (event, None)
+    };
+    let records: Vec<_> = (0..140_000).map(record).collect();
+    let events = drained(&records, true);
+    assert_eq!(events.len(), records.len());
+    assert!(events == drained(&records, false));
 }
 
 proptest! {

@@ -43,11 +43,11 @@ impl Correction {
 pub struct Batch {
     pub(super) first_seq: u64,
     pub(crate) shapes: Vec<Shape>,
-    pub(super) codes: Vec<u16>,
+    pub(crate) codes: Vec<u16>,
     /// Each pool that has events here, with its totals before them.
     pub(super) opening: Vec<(PoolId, Totals)>,
     pub(super) corrections: Vec<Correction>,
-    pub(super) addresses: Vec<u64>,
+    pub(crate) addresses: Vec<u64>,
     /// The ids skipped since `first_seq`; `None` until one is.
     pub(super) skipped: Runs,
     pub time_us: Runs,

@@ -1,7 +1,5 @@
 //! Gathers events into a [`Batch`], keeping each pool's totals from one batch to the next.
 
-use std::mem::take;
-
 use foldhash::HashMap;
 
 use super::batch::Correction;
@@ -124,26 +122,15 @@ impl BatchBuilder {
         })
     }
 
-    /// The sealer's fast path: adds events of `pool` that move only its allocated total, and that
-    /// differ from the event before in no run column but thread and stack. `next` sets those, may
-    /// add to the shapes, and must move that total. It returns a code and an address.
-    #[inline(always)]
+    /// The sealer's fast path: `extend` adds events of `pool` that move only its allocated total, to
+    /// `allocated_bytes`, and that differ from the event before in no run column but thread and stack.
     pub(crate) fn extend_alike(
         &mut self,
         pool: PoolId,
-        mut next: impl FnMut(&mut Batch, usize, &mut u64) -> Option<(u16, u64)>,
+        allocated_bytes: u64,
+        extend: impl FnOnce(&mut Batch),
     ) {
-        // Locals, so that their lengths can stay in registers.
-        let (mut codes, mut addresses) =
-            (take(&mut self.batch.codes), take(&mut self.batch.addresses));
-        let mut allocated_bytes = self.totals[pool.index()].allocated_bytes;
-        while codes.len() < MAX_EVENTS
-            && let Some((code, address)) = next(&mut self.batch, codes.len(), &mut allocated_bytes)
-        {
-            codes.push(code);
-            addresses.push(address);
-        }
-        (self.batch.codes, self.batch.addresses) = (codes, addresses);
+        extend(&mut self.batch);
         self.totals[pool.index()].allocated_bytes = allocated_bytes;
     }
 

@@ -36,6 +36,28 @@ impl Runs {
         }
     }
 
+    /// Sets a value for each event from `first` on. Where they change cannot be guessed, so each is
+    /// written as a change, and only a real one is kept.
+    #[inline]
+    pub(crate) fn set_each(
+        &mut self,
+        first: usize,
+        values: impl ExactSizeIterator<Item = u64> + Clone,
+    ) {
+        let mut last = self.changes.last().map_or(UNKNOWN, |change| change.1);
+        if values.clone().fold(0, |differs, value| differs | (value ^ last)) == 0 {
+            return;
+        }
+        let mut end = self.changes.len();
+        self.changes.resize(end + values.len(), (0, 0));
+        let changes = &mut self.changes[..];
+        for (index, value) in (first as u32..).zip(values) {
+            changes[end] = (index, value);
+            end += usize::from(std::mem::replace(&mut last, value) != value);
+        }
+        self.changes.truncate(end);
+    }
+
     pub fn clear(&mut self) {
         self.changes.clear();
     }

@@ -19,6 +19,20 @@ fn first_place(key: u64) -> usize {
     (key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) as usize
 }
 
+/// The code of `key`, or else where it belongs.
+#[inline(always)]
+fn find(entries: &[u64], key: u64) -> Result<u16, usize> {
+    let mut index = first_place(key);
+    loop {
+        index &= entries.len() - 1;
+        match entries[index] {
+            entry if entry << 16 == key << 16 => return Ok((entry >> 48) as u16),
+            EMPTY => return Err(index),
+            _ => index += 1,
+        }
+    }
+}
+
 impl Default for Codes {
     fn default() -> Codes {
         Codes { entries: vec![EMPTY; 1 << FIRST_BITS], used: 0 }
@@ -43,23 +57,26 @@ impl Codes {
         self.entries.as_ptr().wrapping_add(first_place(key) & (self.entries.len() - 1))
     }
 
-    /// The code of `key`, or else where it belongs.
-    #[inline(always)]
-    pub fn find(&self, key: u64) -> Result<u16, usize> {
-        let mut index = first_place(key);
-        loop {
-            index &= self.entries.len() - 1;
-            match self.entries[index] {
-                entry if entry << 16 == key << 16 => return Ok((entry >> 48) as u16),
-                EMPTY => return Err(index),
-                _ => index += 1,
-            }
+    /// Fills `codes` for the slots with these tags. New shapes are added to `shapes`.
+    #[inline(never)]
+    pub fn assign(&mut self, tags: &[u64], codes: &mut [u16], shapes: &mut Vec<Shape>) {
+        let mut entries = &self.entries[..];
+        for (&tag, code) in tags.iter().zip(codes) {
+            let slot = Slot { data: 0, tag };
+            *code = match find(entries, slot.shape_key()) {
+                Ok(code) => code,
+                Err(place) => {
+                    let code = self.insert(place, slot, shapes);
+                    entries = &self.entries;
+                    code
+                }
+            };
         }
     }
 
-    /// Adds a slot's shape to `shapes`, and its code in the place that [`Codes::find`] gave.
+    /// Adds a slot's shape to `shapes`, and its code in the place that [`find`] gave.
     #[inline(never)]
-    pub fn insert(&mut self, index: usize, slot: Slot, shapes: &mut Vec<Shape>) -> u16 {
+    fn insert(&mut self, index: usize, slot: Slot, shapes: &mut Vec<Shape>) -> u16 {
         let code = shapes.len() as u16;
         shapes.push(slot.shape());
         self.entries[index] = slot.shape_key() | u64::from(code) << 48;
@@ -67,7 +84,9 @@ impl Codes {
         if self.used * 3 > self.entries.len() {
             let larger = vec![EMPTY; self.entries.len() * 2];
             for entry in std::mem::replace(&mut self.entries, larger) {
-                if let (false, Err(index)) = (entry == EMPTY, self.find(entry << 16 >> 16)) {
+                if let (false, Err(index)) =
+                    (entry == EMPTY, find(&self.entries, entry << 16 >> 16))
+                {
                     self.entries[index] = entry;
                 }
             }

@@ -1,17 +1,16 @@
 //! Reads the ring in order, numbers its events and keeps the totals that their pools do not.
 
+use std::ops::Range;
+
 use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
-use super::codes::Codes;
+use super::stage::{STAGED_SLOTS, Stage};
 use super::{Control, DropCause, RawEvent, Slot, word};
-use crate::chunk::BatchBuilder;
+use crate::chunk::{BatchBuilder, MAX_EVENTS};
 use crate::note::{Basis, Gap};
 use crate::record::{self, RecordKind};
 use crate::{Batch, Body, Error, Event, Flags, Kind, Note, PoolId, Shape, StackId, Totals, wire};
-
-/// A shape's code is fetched this far ahead, so that the wait for it is over when it is needed.
-const LOOKAHEAD_SLOTS: u64 = 16;
 
 /// A spool, mapped or copied.
 pub trait Source {
@@ -19,6 +18,10 @@ pub trait Source {
     fn word(&self, index: usize) -> u64;
     /// The slot at `position`, if it has been written in that position's lap.
     fn slot(&self, position: u64) -> Option<Slot>;
+    /// The written slots at the start of `positions`. It may stop short of the last of them.
+    fn slots(&self, positions: Range<u64>) -> impl Iterator<Item = Slot> {
+        positions.map_while(|position| self.slot(position))
+    }
     /// A hint that this will be read soon. It takes unsafe code, which this crate has none of.
     fn prefetch(&self, _: *const u64) {}
 }
@@ -85,7 +88,7 @@ pub struct Drain {
     pools: HashMap<PoolId, PoolState>,
     /// The compact pools, as bits, whose next event may take the fast path.
     plain_pools: u8,
-    codes: Codes,
+    stage: Box<Stage>,
     payload: Vec<u8>,
 }
 
@@ -103,7 +106,7 @@ impl Drain {
             losses: progress.losses,
             pools: HashMap::default(),
             plain_pools: 0,
-            codes: Codes::default(),
+            stage: Box::default(),
             payload: Vec::new(),
         };
         drain.builder.skip_to(progress.next_seq);
@@ -151,7 +154,7 @@ impl Drain {
     pub fn clear(&mut self) {
         self.builder.clear();
         self.notes.clear();
-        self.codes.clear();
+        self.stage.forget_codes();
         self.plain_pools = 0;
     }
 
@@ -321,50 +324,23 @@ impl Drain {
         self.plain_pools = 0;
     }
 
-    /// Takes `first`, which is at the position or behind its stack, and the slots up to `end` that
-    /// are as plain and of the same pool.
-    #[inline(never)]
+    /// Takes `first`, which is at the position or behind its stack, and some of the slots up to `end`
+    /// that are as plain and of the same pool.
     fn compact(&mut self, first: Slot, stack: Option<StackId>, source: &impl Source, end: u64) {
         let pool = first.shape().pool;
-        let is_counted =
-            self.builder.totals(pool).allocated_bytes.checked_add_signed(first.change()).is_some();
-        if !is_counted || self.plain_pools >> pool.0 & 1 == 0 {
-            self.position += 1 + u64::from(stack.is_some());
-            return self.compact_slowly(first, stack);
+        if self.plain_pools >> pool.0 & 1 == 1 {
+            let (stage, room) = (&mut self.stage, MAX_EVENTS - self.builder.len());
+            let before = self.builder.totals(pool).allocated_bytes;
+            let slots = source.slots(
+                self.position..end.min(self.position.saturating_add(room.min(STAGED_SLOTS) as u64)),
+            );
+            if let Some(after) = stage.fill(slots, pool, before) {
+                self.position += stage.slots();
+                return self.builder.extend_alike(pool, after, |batch| stage.add_to(batch, source));
+            }
         }
-        // `last` is the event before, unless that had a stack.
-        let (codes, mut position, mut last) = (&mut self.codes, self.position, None);
-        self.builder.extend_alike(
-            pool,
-            #[inline(always)]
-            |batch, index, allocated_bytes| {
-                let mut slot = source.slot(position).filter(|_| position < end)?;
-                if last.is_some_and(|last| slot.is_like(&last)) {
-                    *allocated_bytes = allocated_bytes.checked_add_signed(slot.change())?;
-                } else {
-                    let stack;
-                    (slot, stack) = heap_event(slot, source, position)
-                        .filter(|(slot, _)| slot.shape().pool == pool)?;
-                    *allocated_bytes = allocated_bytes.checked_add_signed(slot.change())?;
-                    batch.thread.set(index, Some(slot.thread().into()));
-                    batch.stack.set(index, stack.map(|stack| stack.0.into()));
-                    position += u64::from(stack.is_some());
-                    last = if stack.is_some() { None } else { Some(slot) };
-                }
-                if codes.is_large()
-                    && let Some(ahead) = source.slot(position.wrapping_add(LOOKAHEAD_SLOTS))
-                {
-                    source.prefetch(codes.first_entry(ahead.shape_key()));
-                }
-                position += 1;
-                let code = codes
-                    .find(slot.shape_key())
-                    .unwrap_or_else(|place| codes.insert(place, slot, &mut batch.shapes));
-                Some((code, slot.data))
-            },
-        );
-        // A spool that changes under us must not stop the reading for good.
-        self.position = position.max(self.position + 1);
+        self.position += 1 + u64::from(stack.is_some());
+        self.compact_slowly(first, stack);
     }
 
     #[cold]
@@ -440,6 +416,6 @@ fn heap_event(slot: Slot, source: &impl Source, position: u64) -> Option<(Slot, 
     if slot.is_compact() {
         return Some((slot, None));
     }
-    let Control::Stack(stack) = slot.as_control()? else { return None };
+    let stack = slot.as_stack()?;
     Some((source.slot(position.checked_add(1)?).filter(Slot::is_compact)?, Some(stack)))
 }

@@ -14,6 +14,8 @@ mod codes;
 #[cfg(feature = "chunks")]
 mod drain;
 #[cfg(feature = "chunks")]
+mod stage;
+#[cfg(feature = "chunks")]
 pub use drain::{Drain, Losses, Progress, Source, Stop};
 
 use crate::PoolId;

@@ -164,10 +164,9 @@ impl Slot {
         (self.shape().block_bytes as i64 ^ sign) - sign
     }
 
-    /// True if this is a compact slot of the same pool and thread as the compact slot `other`.
     #[inline(always)]
-    pub fn is_like(&self, other: &Slot) -> bool {
-        (self.tag ^ other.tag) & (u64::MAX << 42 | 1 << 5 | 8) == 0
+    pub fn is_compact_in(&self, pool: PoolId) -> bool {
+        self.tag & (1 << 5 | 8) == u64::from(pool.0) << 5
     }
 
     /// A compact slot's thread.
@@ -176,8 +175,17 @@ impl Slot {
         (self.tag >> 42) as u32
     }
 
+    /// The stack that a [`Control::Stack`] names.
+    #[inline(always)]
+    pub fn as_stack(&self) -> Option<StackId> {
+        match self.as_control()? {
+            Control::Stack(stack) => Some(stack),
+            _ => None,
+        }
+    }
+
     /// `None` for other forms, and for control slots of an unknown type.
-    #[inline]
+    #[inline(always)]
     pub fn as_control(&self) -> Option<Control> {
         let (argument, data) = (self.tag >> 8, self.data);
         Some(match (self.tag >> 2 & 3, self.tag >> 4 & 15) {

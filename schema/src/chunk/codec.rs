@@ -27,7 +27,9 @@ const MAX_COLUMN_BYTES: usize = 40 * MAX_EVENTS;
 /// zstd's levels. On columns that are mostly noise, entropy coding and a close search for matches
 /// save little, and multiply the time to write and to read them.
 const USUAL_LEVEL: i32 = 1;
-const NOISE_LEVEL: i32 = -12;
+const NOISE_LEVEL: i32 = -1000;
+/// Far-flung addresses often repeat all the same, as those of a training step do.
+const NOISE_ADDRESS_LEVEL: i32 = -12;
 /// With more shapes than this, a chunk's shapes and codes count as noise.
 const NOISE_SHAPES: usize = 4096;
 /// Addresses count as noise if they take more bytes than this for every two events.
@@ -117,12 +119,13 @@ impl ChunkEncoder {
         if self.column.is_empty() {
             return Ok(());
         }
-        let is_noise = match number {
-            SHAPES | CODES => batch.shapes.len() > NOISE_SHAPES,
-            ADDRESSES => 2 * self.column.len() > NOISE_ADDRESS_BYTES * batch.len(),
-            _ => false,
+        let level = match number {
+            SHAPES | CODES if batch.shapes.len() > NOISE_SHAPES => NOISE_LEVEL,
+            ADDRESSES if 2 * self.column.len() > NOISE_ADDRESS_BYTES * batch.len() => {
+                NOISE_ADDRESS_LEVEL
+            }
+            _ => USUAL_LEVEL,
         };
-        let level = if is_noise { NOISE_LEVEL } else { USUAL_LEVEL };
         self.packed.clear();
         self.packed.reserve(zstd_safe::compress_bound(self.column.len()));
         let packed = self.zstd.compress(&mut self.packed, &self.column, level);

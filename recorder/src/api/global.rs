@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use poolscope_schema::PoolId;
 
 use super::table;
+use crate::sys::OwnHeap;
 use crate::sys::thread::Entered;
 use crate::writer::heap::{self, Block};
 use crate::writer::{current, pools};
@@ -39,6 +40,13 @@ const WRITING: u8 = 1;
 const SILENT: u8 = 2;
 /// The preload library writes the trace, and does not see these calls.
 const FORWARDING: u8 = 3;
+
+/// Serves the recorder's own requests when the inner allocator refuses them.
+static RESERVE: OwnHeap<false> = OwnHeap::new();
+
+fn is_recorder_asking() -> bool {
+    Entered::new().is_none()
+}
 
 impl<A> Recorded<A> {
     pub const fn new(inner: A) -> Recorded<A> {
@@ -99,14 +107,35 @@ impl<A: GlobalAlloc> Recorded<A> {
     fn allocate(&self, layout: Layout, call: impl FnOnce() -> *mut u8) -> *mut u8 {
         let pool = self.pool();
         let block = call();
+        if block.is_null() && is_recorder_asking() {
+            // SAFETY: the layout was good enough for `call`.
+            return unsafe { RESERVE.alloc_zeroed(layout) };
+        }
         if let Some(pool) = pool {
             (table::get().heap_event)(pool.0, false, block.addr() as u64, layout.size() as u64);
         }
         block
     }
+
+    /// A `realloc` into or out of the reserve.
+    ///
+    /// # Safety
+    /// As for `realloc`.
+    #[cold]
+    unsafe fn copy_to_new(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
+        // SAFETY: the caller's promise makes the new layout valid, and both blocks hold what is copied.
+        unsafe {
+            let new = self.alloc(Layout::from_size_align_unchecked(new_size, layout.align()));
+            if !new.is_null() {
+                new.copy_from_nonoverlapping(block, layout.size().min(new_size));
+                self.dealloc(block, layout);
+            }
+            new
+        }
+    }
 }
 
-// SAFETY: every call goes to the inner allocator unchanged, and its result comes back unchanged.
+// SAFETY: each block goes back to where it came from: the inner allocator, or the reserve.
 unsafe impl<A: GlobalAlloc> GlobalAlloc for Recorded<A> {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
@@ -122,6 +151,10 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Recorded<A> {
 
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        if RESERVE.is_in_reserve(block) {
+            // SAFETY: the caller's promise.
+            return unsafe { RESERVE.dealloc(block, layout) };
+        }
         if let Some(pool) = self.pool() {
             (table::get().heap_event)(pool.0, true, block.addr() as u64, layout.size() as u64);
         }
@@ -134,6 +167,11 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Recorded<A> {
         unsafe extern "C" fn trampoline(context: *mut c_void) -> u64 {
             // SAFETY: `context` is the reference made below, which outlives the call.
             unsafe { (*context.cast::<&mut dyn FnMut() -> u64>())() }
+        }
+        // SAFETY: the caller's promise. A refusal leaves the block as it was.
+        let copied = || unsafe { self.copy_to_new(block, layout, new_size) };
+        if RESERVE.is_in_reserve(block) {
+            return copied();
         }
         let mut moved = std::ptr::null_mut();
         let mut call = || {
@@ -157,6 +195,6 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Recorded<A> {
         } else {
             call();
         }
-        moved
+        if moved.is_null() && is_recorder_asking() { copied() } else { moved }
     }
 }

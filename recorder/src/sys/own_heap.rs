@@ -1,5 +1,5 @@
-//! The preload library's own heap, straight from the kernel. Blocks of the recorder's among the
-//! program's would change the fragmentation that is being recorded.
+//! The recorder's own heap. Its blocks among the program's would change the fragmentation that is
+//! being recorded, and a refusal when the program's heap is full would abort the program.
 //!
 //! Nothing here waits for a lock. A forked child may have inherited one that is held, and a signal
 //! handler may have interrupted its holder, so a caller takes whichever shelf is not in use.
@@ -21,10 +21,10 @@ const PAGE_BYTES: usize = 4096;
 const SHELVES: usize = 16;
 const RESERVE_BYTES: usize = 2 << 20;
 
-pub struct OwnHeap {
+/// Unless it `MAPS`, it has only its reserve, so that its blocks can be told by their addresses.
+pub struct OwnHeap<const MAPS: bool> {
     shelves: [Mutex<Shelf>; SHELVES],
-    /// For when the kernel refuses, as it does under `ulimit -v` just as the program fails. Rust
-    /// would abort on a null.
+    /// For when the kernel refuses, as it does under `ulimit -v` just as the program fails.
     reserve: Reserve,
     reserve_used: AtomicUsize,
 }
@@ -76,13 +76,18 @@ fn kept_bytes(layout: Layout) -> Option<usize> {
     (bytes <= LARGEST_KEPT_BYTES).then(|| bytes.next_power_of_two())
 }
 
-impl OwnHeap {
-    pub const fn new() -> OwnHeap {
+impl<const MAPS: bool> OwnHeap<MAPS> {
+    pub const fn new() -> Self {
         OwnHeap {
             shelves: [const { Mutex::new(Shelf { free: [0; _], unused: 0..0 }) }; _],
             reserve: Reserve(UnsafeCell::new([0; _])),
             reserve_used: AtomicUsize::new(0),
         }
+    }
+
+    #[inline]
+    pub fn is_in_reserve(&self, block: *mut u8) -> bool {
+        block.addr().wrapping_sub(self.reserve.0.get().addr()) < RESERVE_BYTES
     }
 
     fn idle_shelves(&self) -> impl Iterator<Item = MutexGuard<'_, Shelf>> {
@@ -94,7 +99,7 @@ impl OwnHeap {
             (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: the kernel chooses the address, so nothing is replaced.
         let map = || unsafe { libc::mmap(ptr::null_mut(), bytes, access, flags, -1, 0) };
-        match super::unnoticed(map) {
+        match if MAPS { super::unnoticed(map) } else { libc::MAP_FAILED } {
             libc::MAP_FAILED => {
                 let after = |used: usize| {
                     let end = used.checked_add(bytes).filter(|&end| end <= RESERVE_BYTES)?;
@@ -119,7 +124,7 @@ impl OwnHeap {
 
 // SAFETY: a block is at least as large as its layout, is aligned to its own size or to a page, and
 // is on no shelf while it is in use.
-unsafe impl GlobalAlloc for OwnHeap {
+unsafe impl<const MAPS: bool> GlobalAlloc for OwnHeap<MAPS> {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         let block = match kept_bytes(layout) {
             _ if layout.align() > PAGE_BYTES => None,
@@ -136,7 +141,7 @@ unsafe impl GlobalAlloc for OwnHeap {
                 // SAFETY: `alloc` returned it for this layout.
                 unsafe { shelf.put(block, bytes) };
             }
-        } else if block.addr().wrapping_sub(self.reserve.0.get().addr()) >= RESERVE_BYTES {
+        } else if !self.is_in_reserve(block) {
             // SAFETY: `alloc` mapped exactly this.
             unsafe { libc::munmap(block.cast(), layout.size()) };
         }
@@ -149,7 +154,7 @@ mod tests {
     use crate::sys::mix;
 
     /// Replaces 64 blocks over and over, each filled with its own byte. Returns the kept ones' addresses.
-    fn churn(heap: &OwnHeap, seed: u64, rounds: u64) -> std::collections::HashSet<usize> {
+    fn churn(heap: &OwnHeap<true>, seed: u64, rounds: u64) -> std::collections::HashSet<usize> {
         let (mut live, mut seen) = ([None::<(*mut u8, Layout, u8)>; 64], Vec::new());
         for random in (0..rounds).map(|round| mix(mix(seed << 32 | round)) as usize) {
             let size = 1 + (random >> 24) % (1 << ((random >> 8) % 19));
@@ -174,20 +179,20 @@ mod tests {
 
     #[test]
     fn threads_blocks_never_overlap() {
-        static HEAP: OwnHeap = OwnHeap::new();
+        static HEAP: OwnHeap<true> = OwnHeap::new();
         let threads = [1, 2, 3, 4].map(|seed| std::thread::spawn(move || churn(&HEAP, seed, 5000)));
         threads.into_iter().for_each(|thread| drop(thread.join().unwrap()));
     }
 
     #[test]
     fn freed_blocks_are_reused() {
-        static HEAP: OwnHeap = OwnHeap::new();
+        static HEAP: OwnHeap<true> = OwnHeap::new();
         assert!(churn(&HEAP, 5, 10_000).len() < 300);
     }
 
     #[test]
     fn locks_that_stay_held_stop_nothing() {
-        static HEAP: OwnHeap = OwnHeap::new();
+        static HEAP: OwnHeap<true> = OwnHeap::new();
         for shelf in &HEAP.shelves {
             std::mem::forget(shelf.lock());
             churn(&HEAP, 6, 200);

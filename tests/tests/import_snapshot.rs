@@ -7,7 +7,7 @@ use std::process::Command;
 use poolscope_schema::live::LiveSet;
 use poolscope_schema::note::{CheckpointReason, Segment};
 use poolscope_schema::{Flags, Kind};
-use poolscope_tests::imported::{MIB, convert, gzip, import, pickle, refused};
+use poolscope_tests::imported::{MIB, convert, gzip, import, pickle, piped, refused};
 use poolscope_tests::{poolscope, public_data, skipped};
 use serde_json::{Value, json};
 
@@ -61,6 +61,25 @@ fn a_freed_block_keeps_the_tail_that_was_not_split_off() {
     assert_eq!(trace.allocated(), [0, 12 * MIB, 0, MIB + 512, 0]);
     assert_eq!(trace.events[1].shape.size_bytes, 11 * MIB);
     assert_eq!((trace.remarks(), trace.gaps()), (String::new(), vec![]));
+}
+
+#[test]
+fn ascends_workspace_is_a_private_pool_and_no_gap() {
+    let made_up = ["workspace_snapshot", "segment_alloc", "alloc"];
+    let mut history = made_up.map(|action| entry(action, 64 * MIB, 30 * MIB)).to_vec();
+    history.extend([entry("segment_alloc", 0, 2 * MIB), entry("alloc", 0, 512)]);
+    let own = segment(0, &[(1024, Some(512)), (2 * MIB - 1024, None)]);
+    let file = pickle(&snapshot(&[own, segment(64 * MIB, &[(30 * MIB, None)])], &history));
+    let trace = import(&file, &[]);
+    assert_eq!((trace.allocated(), trace.gaps()), (vec![0, 1024], vec![]));
+    assert_eq!(trace.events[1].totals.reserved_bytes, Some(32 * MIB));
+    assert!(
+        trace.remarks().contains("30.0 MiB of operators'") && !trace.remarks().contains("mid-run")
+    );
+    let replay = piped(&file, &["replay", "-", "--json", "--conf", "max_split_size_mb:64"]);
+    let replay: Value = serde_json::from_slice(&replay.stdout).unwrap();
+    assert_eq!(replay["results"][0]["peak_reserved_bytes"], 32 * MIB);
+    assert_eq!(replay["results"][0]["relaid"], false);
 }
 
 #[test]

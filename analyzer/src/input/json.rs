@@ -209,7 +209,8 @@ impl<R: Read> Json<R> {
             match found.and_then(|at| Some((at, available[at], *available.get(at + 1)?))) {
                 Some((at, b'\\', _)) => (length, has_escapes) = (at + 2, true),
                 Some((at, _, b',' | b']' | b'}' | b'\r' | b'\n')) => break at,
-                Some((at, ..)) if is_key => break at,
+                Some((at, _, b':' | b' ' | b'\t')) if is_key => break at,
+                Some((at, ..)) if is_key => length = at + 1,
                 Some((at, ..)) => break self.end_of_loose_string(at)?,
                 None => {
                     length = found.unwrap_or(available.len());

@@ -135,10 +135,13 @@ impl Replayer {
         Ok(best)
     }
 
-    /// True if the history begins with memory already in use.
+    /// True if the history begins with memory already in use, outside the private pools, which are
+    /// never re-laid.
     pub fn begins_mid_run(&self) -> bool {
         let script = &self.followed.script;
-        !script.opening.extents.is_empty() || script.unseen_bytes > 0
+        let mut lanes =
+            script.opening.extents.iter().map(|own| script.lanes[usize::from(own.lane)]);
+        lanes.any(|lane| lane.private_pool.is_none()) || script.unseen_bytes > 0
     }
 
     /// A whole replay, in which the opening state is re-laid unless the settings are the recorded.

@@ -23,7 +23,7 @@ pub struct Catalog<'a> {
     heap: &'a Heap,
     frames: HashMap<Value, u32>,
     stacks: HashMap<Value, Option<StackId>>,
-    private_pools: HashMap<(i128, i128), u32>,
+    private_pools: HashMap<Option<(i128, i128)>, u32>,
 }
 
 impl<'a> Catalog<'a> {
@@ -76,13 +76,23 @@ impl<'a> Catalog<'a> {
         let Some(&[first, second]) = self.heap.list(pair) else { return Ok(None) };
         let pair = self.heap.integer(first).zip(self.heap.integer(second));
         let Some(pair) = pair.filter(|&pair| pair != (0, 0)) else { return Ok(None) };
+        self.declared(Some(pair), sink).map(Some)
+    }
+
+    /// The private pool that stands for Ascend's allocator of workspaces.
+    pub fn workspace_pool(&mut self, sink: &mut Sink) -> Result<u32> {
+        self.declared(None, sink)
+    }
+
+    fn declared(&mut self, pair: Option<(i128, i128)>, sink: &mut Sink) -> Result<u32> {
         if let Some(&id) = self.private_pools.get(&pair) {
-            return Ok(Some(id));
+            return Ok(id);
         }
         let id = self.private_pools.len() as u32 + 1;
-        sink.note(Body::PrivatePool { id, name: format!("({}, {})", pair.0, pair.1) })?;
+        let name = pair.map_or_else(|| "workspace".to_owned(), |(a, b)| format!("({a}, {b})"));
+        sink.note(Body::PrivatePool { id, name })?;
         self.private_pools.insert(pair, id);
-        Ok(Some(id))
+        Ok(id)
     }
 
     pub fn has_private_pools(&self) -> bool {

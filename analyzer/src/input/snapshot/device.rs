@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use foldhash::HashSet;
 use poolscope_schema::Flags;
 use poolscope_schema::note::{Block, Segment};
 
@@ -24,6 +25,8 @@ pub struct Device<'a> {
     pub blocks: Vec<Block>,
     /// Each of these is an entry.
     pub entries: &'a [Value],
+    /// Of the segments, those of Ascend's workspaces.
+    pub workspace_bytes: u64,
 }
 
 /// A device's entries, oldest first.
@@ -105,7 +108,9 @@ pub fn devices<'a>(
             return Err(refuse(format!("history entry {index} lacks its action, address or size")));
         }
         if !entries.is_empty() {
-            devices.entry(place).or_default().entries = entries;
+            let device = devices.entry(place).or_default();
+            device.entries = entries;
+            reader.set_workspaces_apart(device, records)?;
         }
     }
     Ok(devices)
@@ -124,6 +129,25 @@ impl Reader<'_, '_> {
         self.items_left = self.items_left.checked_sub(items as u64).ok_or_else(|| {
             Fault::over_limit("the number of blocks and entries", "one for each byte of the pickle")
         })?;
+        Ok(())
+    }
+
+    /// Ascend lists another allocator's workspaces among the segments, and puts three entries for
+    /// each ahead of the history. They never happened: the block is not freed, yet listed as free.
+    fn set_workspaces_apart(&mut self, device: &mut Device, records: &Records) -> Result<()> {
+        const MADE_UP: [Action; 3] = [Action::Workspace, Action::SegmentAlloc, Action::Alloc];
+        let mut addresses = HashSet::default();
+        while let Some((first, rest)) = device.entries.split_first_chunk::<3>()
+            && let [Some(a), Some(b), Some(c)] = first.map(|entry| records.entry(entry))
+            && [a.action, b.action, c.action] == MADE_UP
+        {
+            addresses.insert(a.address);
+            device.entries = rest;
+        }
+        for segment in device.segments.iter_mut().filter(|own| addresses.contains(&own.address)) {
+            segment.private_pool = Some(self.catalog.workspace_pool(self.sink)?);
+            device.workspace_bytes = device.workspace_bytes.saturating_add(segment.size_bytes);
+        }
         Ok(())
     }
 

@@ -37,6 +37,7 @@ words! {
     FREE_COMPLETED = "free_completed", SEGMENT_ALLOC = "segment_alloc",
     SEGMENT_FREE = "segment_free", SEGMENT_MAP = "segment_map", SEGMENT_UNMAP = "segment_unmap",
     OOM = "oom", SNAPSHOT = "snapshot", ANNOTATE = "annotate",
+    WORKSPACE_SNAPSHOT = "workspace_snapshot",
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -51,6 +52,8 @@ pub enum Action {
     Oom,
     Snapshot,
     Annotate,
+    /// Ascend's: announces a workspace, with a made-up `segment_alloc` and `alloc` behind it.
+    Workspace,
     /// An action of a later version or a fork.
     Unknown,
     /// A known action without its address or its size.
@@ -177,6 +180,7 @@ fn action_named(name: Value) -> Action {
         word::OOM => Action::Oom,
         word::SNAPSHOT => Action::Snapshot,
         word::ANNOTATE => Action::Annotate,
+        word::WORKSPACE_SNAPSHOT => Action::Workspace,
         _ => Action::Unknown,
     }
 }

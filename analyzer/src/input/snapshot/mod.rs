@@ -121,7 +121,7 @@ fn merge(
             Action::Annotate if !own_metadata.is_empty() => {
                 sink.timed_note(time_us, None, Body::Mark { name: clipped(own_metadata) })?;
             }
-            Action::Unknown => unknown_entries += 1,
+            Action::Unknown | Action::Workspace => unknown_entries += 1,
             _ => {}
         }
         if let Some(event) = playback.play(entry) {

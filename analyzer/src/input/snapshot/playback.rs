@@ -14,6 +14,7 @@ use super::rewind::{Rewound, rewind};
 use super::sizing::Sizing;
 use crate::input::fault::Result;
 use crate::input::sink::Sink;
+use crate::units;
 
 pub struct Playback<'a> {
     name: String,
@@ -52,7 +53,18 @@ impl<'a> Playback<'a> {
         let pool = sink.pool(Pool { opening, allocator: sizing.allocator().to_owned(), ..pool })?;
         if opening.active_bytes() > 0 || opening.reserved_bytes > Some(0) {
             checkpoint(pool, CheckpointReason::Opening, &known.blocks, known.ranges.iter(), sink)?;
+        }
+        if opening.reserved_bytes > Some(device.workspace_bytes)
+            || opening.active_bytes() > device.workspace_bytes
+        {
             sink.remark(opening_remark(&name, history, &known.blocks))?;
+        }
+        if device.workspace_bytes > 0 {
+            sink.remark(format!(
+                "{name}: {} of operators' workspace is known only as it was at the end, and counts \
+                 as a private pool throughout",
+                units::size(device.workspace_bytes)
+            ))?;
         }
         let large = known.blocks.iter().filter(|block| sizing.may_keep_tail(block.block_bytes));
         Ok(Playback {
@@ -122,7 +134,11 @@ impl<'a> Playback<'a> {
                 let shape = Shape::new(self.pool, Kind::SegmentReleased, entry.size_bytes);
                 Shape { flags: flags.unwrap_or_default(), ..shape }
             }
-            Action::Snapshot | Action::Annotate | Action::Unknown | Action::Incomplete => {
+            Action::Snapshot
+            | Action::Annotate
+            | Action::Workspace
+            | Action::Unknown
+            | Action::Incomplete => {
                 return None;
             }
         };

@@ -114,7 +114,11 @@ pub fn rewind(device: &Device, history: History, sizing: &Sizing) -> Rewound {
                     guessed.insert(range);
                 }
             }
-            Action::Snapshot | Action::Annotate | Action::Unknown | Action::Incomplete => {}
+            Action::Snapshot
+            | Action::Annotate
+            | Action::Workspace
+            | Action::Unknown
+            | Action::Incomplete => {}
         }
     }
 

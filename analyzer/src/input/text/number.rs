@@ -49,7 +49,7 @@ pub enum NoNumber {
     Malformed,
 }
 
-const MISSING: [&str; 8] = ["", "-", "na", "n/a", "#n/a", "nan", "null", "none"];
+const MISSING: [&str; 9] = ["", "-", "na", "n/a", "#n/a", "[n/a]", "nan", "null", "none"];
 const GROUPING: [char; 6] = [' ', '\u{a0}', '\u{202f}', '\u{2009}', '\'', '’'];
 
 /// The number in `cell`, and the unit after it, if any. `decimal` settles what the cell leaves open.
@@ -137,13 +137,13 @@ impl SizeUnit {
         let word = word.to_ascii_lowercase();
         let power = match word.strip_suffix('s').filter(|w| w.ends_with("byte")).unwrap_or(&word) {
             "b" | "byte" => 0,
-            "kb" | "kib" | "kbyte" | "kilobyte" => 1,
-            "mb" | "mib" | "mbyte" | "megabyte" => 2,
-            "gb" | "gib" | "gbyte" | "gigabyte" => 3,
+            "kb" | "ki" | "kib" | "kbyte" | "kilobyte" => 1,
+            "mb" | "mi" | "mib" | "mbyte" | "megabyte" => 2,
+            "gb" | "gi" | "gib" | "gbyte" | "gigabyte" => 3,
             "tb" | "tib" | "terabyte" => 4,
             _ => return None,
         };
-        Some(SizeUnit { power, is_binary: power == 0 || word.ends_with("ib") })
+        Some(SizeUnit { power, is_binary: power == 0 || word.trim_end_matches('b').ends_with('i') })
     }
 
     /// In bytes, where a doubtful unit counts in powers of `base`.
@@ -204,6 +204,15 @@ mod tests {
         for cell in ["inf", "1e999", "about 5", "1,23,4", "1.2.3", "12 34", "#DIV/0!", ".", "e5"] {
             assert_eq!(parse(cell, None), Err(NoNumber::Malformed), "{cell}");
         }
-        assert_eq!(parse("NaN", None), Err(NoNumber::Missing));
+        assert_eq!(["NaN", "[N/A]"].map(|cell| parse(cell, None)), [Err(NoNumber::Missing); 2]);
+    }
+
+    #[test]
+    fn only_a_unit_with_an_i_leaves_no_doubt() {
+        let bytes = |word| SizeUnit::parse(word).map(|unit| unit.bytes(1000));
+        assert_eq!(
+            ["Mi", "MiB", "MB", "kilobytes"].map(bytes),
+            [1 << 20, 1 << 20, 1_000_000, 1000].map(Some)
+        );
     }
 }

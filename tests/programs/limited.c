@@ -16,6 +16,7 @@ int main(int count, char **arguments) {
         for (int i = 0; i < PIECES; i++)
             if (i % 20) free(pieces[i]);
     }
-    while (malloc(*arguments[2] == 'i' ? MIB : 4000)) {}
-    return 1;
+    for (size_t size = *arguments[2] == 'i' ? MIB : 4000, taken = 0; taken < 512 * MIB; taken += size)
+        if (!malloc(size)) return 1;
+    return 0;
 }

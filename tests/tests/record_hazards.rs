@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use poolscope_tests::recording::{Scratch, number, pool};
-use poolscope_tests::{Outcome, compile, compile_with};
+use poolscope_tests::{Outcome, compile, compile_with, skipped};
 
 /// Records a program that checks itself, and expects this many of its 7,001-byte blocks.
 #[track_caller]
@@ -98,6 +98,25 @@ fn a_host_with_no_memory_left_goes_on_and_its_failures_are_kept() {
     let scratch = survives("no_room", 1);
     let stacks = scratch.rows("run --kind failed --size 7002..7002 --columns stack");
     assert_eq!(stacks.iter().collect::<std::collections::HashSet<_>>().len(), 101);
+}
+
+#[test]
+fn nothing_is_written_under_a_new_root_and_the_missed_child_is_counted() {
+    let scratch = Scratch::default();
+    let outcome = scratch.record("", compile("tests/programs/hazards/new_root.c"), &[]);
+    if outcome.code == Some(77) {
+        return skipped("only root can change its root");
+    }
+    outcome.exits(0).remarks("could not be recorded: 1");
+    assert_eq!(scratch.path().join("jail").read_dir().unwrap().count(), 0);
+    assert_eq!(scratch.allocations_of(7001), 1);
+}
+
+#[test]
+fn a_first_stack_takes_under_7_kib_of_the_thread_s_own() {
+    let program = compile("tests/programs/hazards/stack_use.c");
+    let used = Scratch::default().record("--stacks all", program, &[]).exits(0).stdout;
+    assert!((1024..7 << 10).contains(&used.trim().parse::<u32>().unwrap()), "{used}");
 }
 
 #[test]

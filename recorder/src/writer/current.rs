@@ -119,6 +119,12 @@ fn open(options: &Options) -> io::Result<()> {
 
     let count_at_parent =
         |error: &io::Error| parent.iter().for_each(|parent| parent.station.count_unrecorded(error));
+    // Under another root, as after `chroot`, the directory would be made anew with nobody to seal it.
+    if let Some(executable) = &options.sealer
+        && !Station::locate(&options).exists()
+    {
+        executable.metadata().inspect_err(count_at_parent)?;
+    }
     let (station, _hold) = Station::join(&options).inspect_err(count_at_parent)?;
     let station = Arc::new(station);
     let files =

@@ -131,8 +131,12 @@ fn a_gap_is_counted_and_said() {
 #[test]
 fn rss_far_beyond_the_pools_is_warned_of() {
     let directory = tempfile::tempdir().unwrap();
-    for (rss_mib, warned) in [(150, false), (900, true)] {
+    // PyTorch's import opens `setup`, and its libraries are resident without being allocated.
+    for (phase, rss_mib, warned) in
+        [("load", 150, false), ("load", 900, true), ("setup", 900, false), ("setup", 2000, true)]
+    {
         let mut script = Script::new(&["heap"], Process::default());
+        script.begin(1, phase, None);
         for rss_mib in [10, rss_mib] {
             script.note(Body::Sample(Box::new(Sample {
                 rss_bytes: Some(rss_mib * MIB),
@@ -142,7 +146,8 @@ fn rss_far_beyond_the_pools_is_warned_of() {
         }
         script.save(SUCCESS, directory.path().join("t.pscope"));
         let stderr = run(&directory, "summary t.pscope").exits(0).stderr;
-        assert_eq!(stderr.contains("RSS grew by 890 MiB"), warned, "{stderr}");
+        assert_eq!(stderr.contains("RSS grew by"), warned, "{stderr}");
+        assert_eq!(stderr.contains("890 MiB"), warned && rss_mib == 900, "{stderr}");
         assert_eq!(stderr.is_empty(), !warned);
     }
 }

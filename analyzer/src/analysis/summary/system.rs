@@ -12,6 +12,8 @@ use crate::trace::Trace;
 
 /// Code, stacks and buffers that any process may take on without a pool's knowledge.
 const ORDINARY_BYTES: u64 = 64 << 20;
+/// The same for a process with PyTorch: importing even the CPU build makes some 250 MiB resident.
+const PYTORCH_BYTES: u64 = 1 << 30;
 /// A sample as early as this shows what the process started with.
 const START_US: u64 = 100_000;
 
@@ -93,7 +95,10 @@ fn unexplained_rss(trace: &Trace) -> Option<UnexplainedRss> {
     let inherited = !meta.process.forked_from.is_empty() || meta.process.source != "preload";
     let at_start = inherited || first_time_us.is_none_or(|time_us| time_us <= START_US);
     let growth_bytes = rss.map(|(_, bytes)| bytes).max()? - if at_start { first_bytes } else { 0 };
+    // The recorder opens this phase when PyTorch is imported, even if no tensor follows.
+    let has_pytorch = has_tensors || meta.spans.iter().any(|span| span.name == "setup");
+    let ordinary_bytes = if has_pytorch { PYTORCH_BYTES } else { ORDINARY_BYTES };
     let far_beyond =
-        growth_bytes > explained_bytes.saturating_mul(2).saturating_add(ORDINARY_BYTES);
+        growth_bytes > explained_bytes.saturating_mul(2).saturating_add(ordinary_bytes);
     far_beyond.then_some(UnexplainedRss { growth_bytes, explained_bytes })
 }

@@ -233,3 +233,29 @@ fn a_pool_is_set_beside_the_samples_of_the_gpu_that_it_was_shown() {
     run(&directory, "plot t.pscope --samples=device -o t.svg").exits(0);
     assert!(read(&directory, "t.svg").contains("Device 2 used"));
 }
+
+#[test]
+fn a_leak_beside_a_larger_flat_pool_is_named() {
+    let mut script = Script::new(&["cpu-shared", "cpu"], Process::default());
+    script.event(0, Kind::Allocate, 500 * MIB);
+    for step in 0..60 {
+        script.begin(1, "step", Some(step)).event(1, Kind::Allocate, MIB).end(1);
+    }
+    let directory = tempdir().unwrap();
+    script.save(SUCCESS, directory.path().join("t.pscope"));
+    let ask = |options| run(&directory, &format!("trend t.pscope {options}")).exits(0);
+
+    let flat = ask("--json").json();
+    assert_eq!(flat["verdict"], "STABLE_PLATEAU");
+    assert_eq!(flat["other_growing_pools"], json!(["cpu"]));
+    let named = "Another pool, cpu, is growing by 1.00 MiB a step: see `--pool cpu`.";
+    assert_eq!(flat["advice"][0], named);
+    assert!(!flat["advice"].to_string().contains("no leak to fix."));
+    assert_eq!(ask("--pool cpu-shared --json").json()["other_growing_pools"], json!([]));
+    run(&directory, "check t.pscope --max-growth 10MiB").exits(1);
+
+    // The slope is exact, so its interval has nothing to add.
+    let text = ask("--pool cpu --limit 1000.5MiB").stdout;
+    let row = |name| text.lines().find(|line| line.starts_with(name)).unwrap();
+    assert!(!row("Lasting slope").contains('(') && !row("Until the limit").contains('('), "{text}");
+}

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::context::{Choice, Context};
 use crate::analysis::trend::{By, Measure, Rule, Series, Settings, Trend};
 use crate::render::trend as render;
-use crate::scan::FilterArgs;
+use crate::scan::{Filter, FilterArgs};
 use crate::trace::Trace;
 use crate::{Error, Result, units};
 
@@ -56,7 +56,8 @@ pub struct Args {
 pub fn run(args: &Args, context: &Context) -> Result<()> {
     let outputs = args.output.iter().map(|path| files(path)).collect::<Result<Vec<_>>>()?;
     let trace = context.open(&args.input, &args.choice)?;
-    let series = series(&trace, args, context)?;
+    let filter = args.filters.resolve(&trace, None)?;
+    let series = series(&trace, &filter, args, context)?;
     if series.rows.is_empty() {
         let help = "loosen the filters, or choose other stretches with --by";
         return Err(Error::lacks(trace.path(), "peaks in the selection", help));
@@ -67,7 +68,13 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
         limit_bytes: args.limit,
         sites: args.sites,
     };
-    let trend = context.with_progress("Judging", |_| Trend::of(&trace, series, &settings));
+    let trend = context.with_progress("Judging", |bar| {
+        let mut trend = Trend::of(&trace, series, &settings);
+        if args.choice.pool.is_none() && args.measure.is_none() {
+            trend.judge_other_pools(&trace, &args.by, &filter, bar);
+        }
+        trend
+    });
     trend.remarks.iter().for_each(|remark| context.remark(remark));
     let name = crate::render::text::file_name(&args.input);
     for (given, files) in args.output.iter().zip(outputs) {
@@ -93,8 +100,7 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
     if args.json { context.print_json(&trend) } else { context.print(render::text(&trend)) }
 }
 
-fn series(trace: &Trace, args: &Args, context: &Context) -> Result<Series> {
-    let filter = args.filters.resolve(trace, None)?;
+fn series(trace: &Trace, filter: &Filter, args: &Args, context: &Context) -> Result<Series> {
     let imported = trace.meta().series.first().filter(|_| args.measure.is_none());
     if let Some((_, points)) = imported {
         let length_us = match args.by {
@@ -108,18 +114,18 @@ fn series(trace: &Trace, args: &Args, context: &Context) -> Result<Series> {
                 return Err(Error::lacks(trace.path(), "such stretches to take peaks of", help));
             }
         };
-        return Ok(Series::imported(trace, &filter, length_us).unwrap_or_default());
+        return Ok(Series::imported(trace, filter, length_us).unwrap_or_default());
     }
     let of_pool = || {
         let pool = context.pool(trace, &args.choice)?;
-        context.with_progress("Reading", |bar| Series::of_pool(trace, pool, &args.by, &filter, bar))
+        context.with_progress("Reading", |bar| Series::of_pool(trace, pool, &args.by, filter, bar))
     };
     match args.measure {
         Some(Measure::Reserved) => of_pool()?.into_reserved().ok_or_else(|| {
             Error::lacks(trace.path(), "reserved totals for this pool", "try `--measure rss`")
         }),
         None if trace.whole().is_some() || args.choice.pool.is_some() => of_pool(),
-        measure => Series::of_samples(trace, measure, &args.by, &filter),
+        measure => Series::of_samples(trace, measure, &args.by, filter),
     }
 }
 

@@ -34,8 +34,9 @@ pub(super) fn advise(trend: &Trend) -> Vec<String> {
         Verdict::MonotonicGrowth => growth(trend, &mut advice),
         Verdict::PossibleAllocatorRetention => retention(trend, &mut advice),
         Verdict::StablePlateau => advice.push(format!(
-            "There is no leak to fix. Allow for the highest peak, {}. A leak slower than {} could \
+            "There is no leak to fix{}. Allow for the highest peak, {}. A leak slower than {} could \
              still hide in the noise; a longer run would lower that bound.",
+            if trend.other_growing_pools.is_empty() { "" } else { " in the pool that was judged" },
             size(trend.metrics.highest_bytes),
             trend.pace(shape.detectable_slope),
         )),
@@ -77,6 +78,12 @@ pub(super) fn advise(trend: &Trend) -> Vec<String> {
         }
     }
     advice
+}
+
+/// Points from one pool's report to `other`, that of a pool which grows.
+pub(super) fn other_pool(other: &Trend) -> Option<String> {
+    let (pool, pace) = (other.series.pool.as_ref()?, other.pace(other.shape.as_ref()?.slope));
+    Some(format!("Another pool, {pool}, is growing by {pace}: see `--pool {pool}`."))
 }
 
 fn growth(trend: &Trend, advice: &mut Vec<String>) {

@@ -23,6 +23,8 @@ pub use split::{Footprint, Split};
 pub use stretches::By;
 
 use super::sites::Site;
+use crate::analysis::reach::is_prelude;
+use crate::scan::{Filter, Progress};
 use crate::trace::Trace;
 use crate::units;
 
@@ -108,6 +110,8 @@ pub struct Trend {
     pub limit: Option<Limit>,
     /// Their bytes and blocks are their growth, largest first. Empty on a plateau.
     pub sites: Vec<Site>,
+    /// The names of the trace's other pools whose live bytes grow, if they were judged.
+    pub other_growing_pools: Vec<String>,
     pub advice: Vec<String>,
     /// What limits the report, as sentences.
     pub remarks: Vec<String>,
@@ -169,6 +173,7 @@ impl Trend {
             footprint,
             limit,
             sites,
+            other_growing_pools: Vec::new(),
             advice: Vec::new(),
             remarks,
             series,
@@ -181,6 +186,24 @@ impl Trend {
         };
         trend.advice = advice::advise(&trend);
         trend
+    }
+
+    /// Names the other pools of `trace` that grow: the one that holds the most may not be the one
+    /// that leaks.
+    pub fn judge_other_pools(&mut self, trace: &Trace, by: &By, filter: &Filter, bar: &Progress) {
+        let Some(judged) = &self.series.pool else { return };
+        let settings = Settings { window: self.metrics.window, sites: 0, ..Settings::default() };
+        let mut growing = Vec::new();
+        for pool in trace.meta().pools.iter().filter(|p| p.name != *judged && !is_prelude(p)) {
+            let Ok(series) = Series::of_pool(trace, pool.id, by, filter, bar) else { continue };
+            let other = Trend::of(trace, series, &settings);
+            if other.verdict == Verdict::MonotonicGrowth {
+                self.other_growing_pools.push(pool.name.clone());
+                growing.extend(advice::other_pool(&other));
+            }
+        }
+        growing.extend(advice::advise(self));
+        self.advice = growing;
     }
 
     /// How many points the default rule needs.

@@ -24,7 +24,10 @@ pub fn findings(trend: &Trend) -> Table {
     if let Some(shape) = &trend.shape {
         let [slope, low, high, detectable] =
             [shape.slope, shape.slope_low, shape.slope_high, shape.detectable_slope].map(rate);
-        add("Lasting slope", format!("{slope} a {point} (95% interval {low} to {high})"));
+        add(
+            "Lasting slope",
+            format!("{slope} a {point}{}", interval("95% interval ", &low, &high)),
+        );
         if let Some(point_us) = trend.series.point_us() {
             add("The same by time", format!("{} a minute", rate(shape.slope * 60e6 / point_us)));
         }
@@ -65,11 +68,16 @@ pub fn findings(trend: &Trend) -> Table {
                 limit.time_left_us.map_or(String::new(), |us| format!(", {}", units::duration(us)));
             add(
                 "Until the limit",
-                format!("{} ({earliest} to {latest}){time}", units::counted(points, point)),
+                units::counted(points, point) + &interval("", &earliest, &latest) + &time,
             );
         }
     }
     table
+}
+
+/// An interval in brackets, or nothing if its ends read alike.
+fn interval(name: &str, low: &str, high: &str) -> String {
+    if low == high { String::new() } else { format!(" ({name}{low} to {high})") }
 }
 
 /// The metrics, in MiB as older scripts print them unless the series is too small for that.

@@ -45,20 +45,17 @@ def main() -> None:
 
         def watch() -> None:
             while not is_over.wait(0.005):
-                seen.append(disk_bytes(whole))
+                seen.append(disk_bytes(budgeted))
 
         watcher = threading.Thread(target=watch)
         watcher.start()
         try:
             tight = workload.under_poolscope(
-                whole, "--stacks", "all", "--max-size", str(LIMIT_BYTES)
+                budgeted, "--stacks", "all", "--max-size", str(LIMIT_BYTES)
             )
         finally:
             is_over.set()
             watcher.join()
-        # Both runs record to one path. The recorder's copy of it lies in the program's heap, so
-        # its length changes which blocks glibc hands out.
-        whole.rename(budgeted)
         roomy = workload.under_poolscope(whole, "--stacks", "all", *workloads.NO_BUDGET)
 
         cut, full = (workloads.ask("summary", path)["traces"][0] for path in (budgeted, whole))

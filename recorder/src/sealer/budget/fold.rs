@@ -5,8 +5,9 @@ use std::io;
 
 use poolscope_schema::live::LiveSet;
 use poolscope_schema::note::{Basis, Block, CheckpointReason};
-use poolscope_schema::{Batch, Body, Kind, Note, PoolId, StackId, Summary};
+use poolscope_schema::{Batch, Body, Kind, Note, PoolId, Shape, StackId, Summary};
 
+use super::follow::follow;
 use super::thin::encode;
 
 /// By pool, what is live where the events begin.
@@ -75,25 +76,39 @@ impl Fold {
 
     pub fn add(&mut self, batch: &Batch) {
         for &(pool, _) in batch.opening().iter().filter(|(pool, _)| !self.ended.contains(pool)) {
-            let (live, peak) = (self.live.entry(pool).or_default(), self.peaks.get(&pool).copied());
-            let mut failures = self
+            let moments = self.moments_in(batch, pool);
+            let (live, mut start) = (self.live.entry(pool).or_default(), 0);
+            for (index, reason) in moments {
+                follow(live, batch, pool, start..index + 1);
+                self.moments.insert((batch.seq(index) + 1, pool, reason), live.clone());
+                start = index + 1;
+            }
+            follow(live, batch, pool, start..batch.len());
+        }
+    }
+
+    /// The indexes of the events after which the pool's state is kept, in order.
+    fn moments_in(&self, batch: &Batch, pool: PoolId) -> Vec<(usize, CheckpointReason)> {
+        let is_failure = |shape: &Shape| (shape.pool, shape.kind) == (pool, Kind::Failed);
+        let mut moments = Vec::new();
+        if batch.shapes().iter().any(is_failure) {
+            let kept = self
                 .moments
                 .keys()
-                .filter(|key| (key.1, key.2) == (pool, CheckpointReason::Failure))
-                .count();
-            for event in batch.events().filter(|event| event.shape.pool == pool) {
-                live.apply(&event);
-                if Some(event.seq) == peak {
-                    self.moments
-                        .insert((event.seq + 1, pool, CheckpointReason::Peak), live.clone());
-                }
-                if event.shape.kind == Kind::Failed && failures < FAILURES_KEPT {
-                    self.moments
-                        .insert((event.seq + 1, pool, CheckpointReason::Failure), live.clone());
-                    failures += 1;
-                }
-            }
+                .filter(|key| (key.1, key.2) == (pool, CheckpointReason::Failure));
+            let failures = (0..batch.len()).filter(|&index| is_failure(batch.shape(index)));
+            let wanted = failures.take(FAILURES_KEPT.saturating_sub(kept.count()));
+            moments.extend(wanted.map(|index| (index, CheckpointReason::Failure)));
         }
+        if let Some(&seq) = self.peaks.get(&pool)
+            && let index = batch.index_of(seq)
+            && index < batch.len()
+            && batch.seq(index) == seq
+        {
+            moments.push((index, CheckpointReason::Peak));
+        }
+        moments.sort_unstable();
+        moments
     }
 
     /// The stacks that the checkpoints name.

@@ -12,6 +12,7 @@
 //! | 20 + 10 more | the new file, and the commits copied to it |
 
 mod fold;
+mod follow;
 mod rewrite;
 mod thin;
 

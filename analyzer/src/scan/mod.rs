@@ -11,6 +11,6 @@ mod windows;
 
 pub use args::{FilterArgs, Interval, find_pool, find_pool_among, kind_name};
 pub use filter::{Coverage, Filter};
-pub use fold::{Scratch, fold_pieces, map_in_order};
+pub use fold::{Scratch, fold_pieces, map_in_order, take_turns};
 pub use progress::Progress;
 pub use stats::{Selection, Stats, least};

@@ -120,6 +120,7 @@ impl Batch {
 
     /// The sequence id of an event. Ids rise, and are consecutive except across a gap or in a
     /// filtered copy.
+    #[inline]
     pub fn seq(&self, index: usize) -> u64 {
         self.seq_after_skipping(index, self.skipped.get(index))
     }

@@ -190,11 +190,6 @@ impl ChunkDecoder {
         }
         Ok(batch)
     }
-
-    /// What the last [`ChunkDecoder::decode`] gave, if it succeeded.
-    pub fn batch(&self) -> &Batch {
-        &self.batch
-    }
 }
 
 /// Decompresses one zstd frame that states its size, of at most `limit` bytes.

@@ -67,6 +67,7 @@ impl Runs {
         self.changes.is_empty()
     }
 
+    #[inline]
     pub fn get(&self, index: usize) -> Option<u64> {
         let after = self.changes.partition_point(|change| change.0 as usize <= index);
         known(self.changes[..after].last()?.1)

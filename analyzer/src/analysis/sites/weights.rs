@@ -104,6 +104,7 @@ impl Weights {
         weights
     }
 
+    #[inline]
     pub fn add_block(&mut self, block: &Block) {
         self.add(block.stack, Weight::of_block(block));
     }
@@ -113,6 +114,7 @@ impl Weights {
         self.add(total.stack, Weight::exact(total.blocks, total.block_bytes));
     }
 
+    #[inline]
     fn add(&mut self, stack: Option<StackId>, mut weight: Weight) {
         if let Some(interval_bytes) = self.interval_bytes {
             if stack.is_none() {
@@ -127,7 +129,11 @@ impl Weights {
             weight.rounding_bytes *= others + 1.0;
             weight.variance = bytes * mean_bytes * others * (others + 1.0);
         }
-        self.by_stack.entry(stack).or_default().merge(&weight);
+        // Nearly every stack is known, and finding one is faster than `entry`.
+        match self.by_stack.get_mut(&stack) {
+            Some(known) => known.merge(&weight),
+            None => _ = self.by_stack.insert(stack, weight),
+        }
     }
 
     pub fn merge(&mut self, other: &Weights) {

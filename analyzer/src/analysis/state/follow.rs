@@ -2,7 +2,7 @@
 //!
 //! Most blocks die, so nothing is kept of a block but one bit at its address. A pass forward leaves
 //! the addresses that are live at the end. A pass backward then finds the last allocation at each of
-//! them. In both, other threads decode the chunks ahead.
+//! them. In both, cores decode chunks side by side, and take turns at the bits.
 
 use std::ops::{ControlFlow, Range};
 
@@ -13,11 +13,11 @@ use super::addresses::AddressSet;
 use super::held::Held;
 use super::sum;
 use super::survivors::Survivors;
-use crate::scan::map_in_order;
+use crate::scan::take_turns;
 use crate::trace::{Piece, Trace};
 
-/// More would only wait for the thread that takes their events.
-const MOST_DECODERS: usize = 4;
+/// More would only wait for their turn.
+const MOST_WORKERS: usize = 4;
 
 impl Held {
     /// Applies the events up to, and not including, `seq`. The blocks move into the result.
@@ -168,7 +168,7 @@ struct Steps<'a> {
     batch: &'a Batch,
     indexes: Range<usize>,
     /// By shape.
-    actions: &'a [Action],
+    actions: Vec<Action>,
 }
 
 impl Steps<'_> {
@@ -176,48 +176,35 @@ impl Steps<'_> {
     fn iter(&self) -> impl DoubleEndedIterator<Item = (usize, Action, u64)> {
         let codes = &self.batch.codes()[self.indexes.clone()];
         let addresses = self.batch.addresses().get(self.indexes.clone()).unwrap_or_default();
-        let (events, actions) = (self.indexes.clone().zip(codes).zip(addresses), self.actions);
+        let (events, actions) = (self.indexes.clone().zip(codes).zip(addresses), &self.actions[..]);
         events.map(move |((index, &code), &address)| (index, actions[usize::from(code)], address))
     }
-}
-
-/// What a decoding thread hands over.
-#[derive(Default)]
-struct Decoded<'a> {
-    /// `None` if the piece has nothing to follow.
-    piece: Option<&'a Piece>,
-    decoder: ChunkDecoder,
-    actions: Vec<Action>,
 }
 
 impl<'a> Stretch<'a> {
     /// Passes the steps of each piece to `take`, in the given order.
     fn visit(
         &self,
-        pieces: impl Iterator<Item = &'a Piece>,
-        mut take: impl FnMut(&'a Piece, Steps) -> ControlFlow<()>,
+        pieces: impl ExactSizeIterator<Item = &'a Piece> + Send,
+        mut take: impl FnMut(&'a Piece, Steps) -> ControlFlow<()> + Send,
     ) {
-        let pieces: Vec<&Piece> = pieces.collect();
-        let _stopped = map_in_order(
-            &pieces,
-            MOST_DECODERS,
-            |piece, _, decoded: &mut Decoded| decoded.piece = self.decode(piece, decoded),
-            |Decoded { piece, decoder, actions }| {
-                let (Some(piece), batch) = (piece, decoder.batch()) else { return Ok(()) };
-                let indexes = batch.index_of(self.seqs.start)..batch.index_of(self.seqs.end);
-                take(piece, Steps { batch, indexes, actions }).break_value().map_or(Ok(()), Err)
-            },
-        );
+        take_turns(pieces, MOST_WORKERS, &mut take, |piece, scratch, turn| {
+            let steps = self.steps(piece, &mut scratch.decoder);
+            turn.take(|take| steps.map_or(ControlFlow::Continue(()), |steps| take(piece, steps)))
+        });
     }
 
-    fn decode(&self, piece: &'a Piece, into: &mut Decoded) -> Option<&'a Piece> {
+    /// `None` if the piece has nothing to follow.
+    fn steps<'d>(&self, piece: &Piece, decoder: &'d mut ChunkDecoder) -> Option<Steps<'d>> {
         let mut columns = Columns::ADDRESS;
         if self.trace.summary(piece).pool(self.pool)?.count(Kind::SegmentReserved) > 0 {
             columns = columns | Columns::STREAM | Columns::PRIVATE_POOL;
         }
-        let batch = self.trace.batch(piece, columns, &mut into.decoder)?;
-        into.actions.clear();
-        into.actions.extend(batch.shapes().iter().map(|shape| Action::of(shape, self.pool)));
-        Some(piece)
+        let batch = self.trace.batch(piece, columns, decoder)?;
+        Some(Steps {
+            batch,
+            indexes: batch.index_of(self.seqs.start)..batch.index_of(self.seqs.end),
+            actions: batch.shapes().iter().map(|shape| Action::of(shape, self.pool)).collect(),
+        })
     }
 }

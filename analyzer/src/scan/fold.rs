@@ -2,7 +2,8 @@
 //! the trace or the machine.
 
 use std::ops::ControlFlow;
-use std::sync::{Mutex, mpsc};
+use std::sync::Mutex;
+use std::sync::mpsc::{self, TryRecvError};
 
 use poolscope_schema::chunk::{ChunkDecoder, Curve};
 use rayon::prelude::*;
@@ -12,6 +13,8 @@ use crate::trace::Piece;
 
 /// Each worker holds some megabytes, so their number is bounded on machines of many cores.
 const MAX_WORKERS: usize = 16;
+/// A worker looks for its turn this often before it sleeps. Waking takes longer than most turns.
+const POLLS: usize = 2000;
 
 /// One worker's buffers.
 #[derive(Default)]
@@ -57,16 +60,17 @@ fn shrinking_runs<I>(mut items: &[I], cores: usize) -> impl Iterator<Item = &[I]
     })
 }
 
-/// Has up to `most_workers` call `work`, each with the next item that nobody has. A worker does what
-/// it can alone, and then waits for its [`Turn`] at `shared`, which comes in the items' order.
+/// Has up to `most_workers` call `work`, each with the next item that nobody has and with
+/// buffers of its own. They work side by side except in their [`Turn`] at `shared`, which comes in the
+/// items' order.
 ///
 /// Unlike [`map_in_order`], this leaves an item's data with one core, and needs no further thread.
 /// `work` must not use rayon, which could start a later item inside an earlier one.
-pub fn take_turns<I, S: Send>(
+pub fn take_turns<I, B: Default, S: Send>(
     items: impl ExactSizeIterator<Item = I> + Send,
     most_workers: usize,
     shared: S,
-    work: impl Fn(I, &mut Scratch, Turn<S>) -> ControlFlow<()> + Sync,
+    work: impl Fn(I, &mut B, Turn<S>) -> ControlFlow<()> + Sync,
 ) {
     let workers = rayon::current_num_threads().min(most_workers).min(items.len());
     let (start, mut last) = mpsc::channel();
@@ -76,9 +80,9 @@ pub fn take_turns<I, S: Send>(
         (item, Turn { from: std::mem::replace(&mut last, next), to })
     }));
     (0..workers).into_par_iter().for_each(|_| {
-        let mut scratch = Scratch::default();
+        let mut buffers = B::default();
         let mut turns = std::iter::from_fn(|| queue.lock().ok()?.next());
-        let _ = turns.try_for_each(|(item, turn)| work(item, &mut scratch, turn));
+        let _ = turns.try_for_each(|(item, turn)| work(item, &mut buffers, turn));
     });
 }
 
@@ -90,11 +94,19 @@ pub struct Turn<S> {
 
 impl<S> Turn<S> {
     /// Waits for the turn, and passes it on unless `act` breaks. Breaks if the turn never comes.
-    pub fn take(self, act: impl FnOnce(&mut S) -> ControlFlow<()>) -> ControlFlow<()> {
-        let Ok(mut shared) = self.from.recv() else { return ControlFlow::Break(()) };
-        act(&mut shared)?;
+    pub fn take<T>(self, act: impl FnOnce(&mut S) -> ControlFlow<(), T>) -> ControlFlow<(), T> {
+        let poll = |_| match self.from.try_recv() {
+            Err(TryRecvError::Empty) => {
+                std::thread::yield_now();
+                None
+            }
+            answer => Some(answer.ok()),
+        };
+        let shared = (0..POLLS).find_map(poll).unwrap_or_else(|| self.from.recv().ok());
+        let Some(mut shared) = shared else { return ControlFlow::Break(()) };
+        let value = act(&mut shared)?;
         let _ = self.to.send(shared);
-        ControlFlow::Continue(())
+        ControlFlow::Continue(value)
     }
 }
 
@@ -155,7 +167,7 @@ mod tests {
     fn turns_until(last: usize, panics: bool) -> Vec<usize> {
         let (pool, mut seen) = (rayon::ThreadPoolBuilder::new().num_threads(5).build(), Vec::new());
         let all = || {
-            take_turns(0..500, 4, &mut seen, |item, _, turn| {
+            take_turns(0..500, 4, &mut seen, |item, (), turn| {
                 turn.take(|seen| {
                     seen.push(item);
                     assert!(item != last || !panics);

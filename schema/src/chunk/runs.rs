@@ -114,7 +114,7 @@ impl Runs {
     ) -> Result<(), Error> {
         let (mut next_index, mut value) = (0u64, UNKNOWN);
         while !bytes.is_empty() {
-            let index = next_index.saturating_add(varint::take(&mut bytes)?);
+            let index = next_index.saturating_add(varint::take_small(&mut bytes)?);
             if index >= events as u64 {
                 return Err(Error::Malformed { what: "a run column" });
             }

@@ -129,11 +129,7 @@ impl Weights {
             weight.rounding_bytes *= others + 1.0;
             weight.variance = bytes * mean_bytes * others * (others + 1.0);
         }
-        // Nearly every stack is known, and finding one is faster than `entry`.
-        match self.by_stack.get_mut(&stack) {
-            Some(known) => known.merge(&weight),
-            None => _ = self.by_stack.insert(stack, weight),
-        }
+        self.by_stack.entry(stack).or_default().merge(&weight);
     }
 
     pub fn merge(&mut self, other: &Weights) {

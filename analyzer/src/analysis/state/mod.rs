@@ -11,6 +11,7 @@ mod held;
 mod layout;
 mod pins;
 mod selection;
+mod stretch;
 mod survivors;
 #[cfg(test)]
 mod tests;
@@ -94,8 +95,9 @@ impl<'a> States<'a> {
         self.describe_listed(held)
     }
 
-    /// The state without its blocks, which are folded instead, on every core and in no stated
-    /// order. Where millions are live, this is much faster and smaller than listing them.
+    /// The state without its blocks, which are folded instead, on several cores and in no stated
+    /// order. Where millions are live, this is much faster and smaller than listing them. No argument
+    /// may use rayon.
     pub fn fold<T: Send>(
         mut self,
         seq: u64,

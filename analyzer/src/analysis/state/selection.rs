@@ -50,6 +50,7 @@ impl Selection {
         self.filter.as_ref().map(|_| self.description.as_str())
     }
 
+    #[inline]
     pub fn takes(&self, block: &Block) -> bool {
         let Some(filter) = &self.filter else { return true };
         let allocation = Event {

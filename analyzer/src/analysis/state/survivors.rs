@@ -1,79 +1,134 @@
-//! The blocks that outlived a stretch of events, known so far only by where they came from. Their
-//! sizes and stacks are read last, which spares decoding those columns for the blocks that died.
+//! The blocks that outlived a stretch of events, known so far only by their addresses.
+//!
+//! Going backward, the first allocation at such an address is its block. Threads and stacks are
+//! decoded only for the chunks that have one.
+
+use std::ops::ControlFlow;
+use std::sync::{Mutex, PoisonError};
 
 use foldhash::HashSet;
 use poolscope_schema::chunk::ChunkDecoder;
 use poolscope_schema::note::Block;
 use poolscope_schema::{Batch, Columns, Flags, StackId};
-use rayon::prelude::*;
 
-use crate::trace::{Piece, Trace};
+use super::addresses::AddressSet;
+use super::stretch::{Action, Steps, Stretch};
+use crate::scan::take_turns;
 
-/// Few enough that no core is left with much to do alone, and enough to be worth a new decoder.
-const TASK_PIECES: usize = 4;
+/// More would only wait for their turn.
+const MOST_WORKERS: usize = 8;
 
 pub(super) struct Survivors<'a> {
-    trace: &'a Trace,
-    /// Those that are older than the stretch.
-    pub held: Vec<Block>,
-    /// The others: for each piece, the falling indexes of the events that allocated them.
-    pub allocations: Vec<(&'a Piece, Vec<u16>)>,
-    /// The addresses of those whose free began in the stretch.
-    pub pending: HashSet<u64>,
+    pub stretch: Stretch<'a>,
+    /// The addresses that are live after the stretch.
+    pub live: AddressSet,
+    /// The blocks that were live before it.
+    pub older: Vec<Block>,
 }
 
-impl<'a> Survivors<'a> {
-    pub fn new(trace: &'a Trace, held: Vec<Block>) -> Survivors<'a> {
-        Survivors { trace, held, allocations: Vec::new(), pending: HashSet::default() }
-    }
+/// The live addresses whose allocation has not been found yet.
+struct Sought {
+    addresses: AddressSet,
+    count: usize,
+    /// Those whose free has begun.
+    pending: HashSet<u64>,
+}
 
-    /// Folds the blocks, on every core and in no stated order.
+/// The allocation of a survivor.
+struct Found {
+    index: u16,
+    is_pending: bool,
+}
+
+impl Survivors<'_> {
+    /// Folds the blocks, on several cores and in no stated order. No argument may use rayon.
     pub fn fold<T: Send>(
-        &self,
-        empty: impl Fn() -> T + Sync + Send,
+        self,
+        empty: impl Fn() -> T + Sync,
         add: impl Fn(&mut T, &Block) + Sync,
-        merge: impl Fn(T, T) -> T + Sync + Send,
+        merge: impl Fn(T, T) -> T + Sync,
     ) -> T {
-        let columns = Columns::ADDRESS | Columns::THREAD | Columns::STREAM | Columns::STACK;
-        let fold_piece = |decoder: &mut ChunkDecoder, (piece, indexes): &(&Piece, Vec<u16>)| {
-            let mut folded = empty();
-            // A chunk that fails now is listed as damaged.
-            if let Some(batch) = self.trace.batch(piece, columns, decoder) {
-                self.read(batch, indexes, |block| add(&mut folded, block));
+        let Survivors { stretch, live, older } = self;
+        let mut sought =
+            Sought { count: live.count(), addresses: live, pending: HashSet::default() };
+        let all = Mutex::new(None);
+        let pieces = stretch.pieces().iter().rev();
+        take_turns(
+            pieces,
+            MOST_WORKERS,
+            &mut sought,
+            |piece, [first, second]: &mut [ChunkDecoder; 2], turn| {
+                let steps = stretch.steps(piece, first);
+                let found = turn.take(|sought| match sought.count {
+                    0 => ControlFlow::Break(()),
+                    _ => ControlFlow::Continue(
+                        steps.as_ref().map_or_else(Vec::new, |s| sought.find(s)),
+                    ),
+                })?;
+                let columns = Columns::THREAD | Columns::STREAM | Columns::STACK;
+                // A chunk that fails now is listed as damaged.
+                if let Some(steps) = steps.filter(|_| !found.is_empty())
+                    && let Some(details) = stretch.trace.batch(piece, columns, second)
+                {
+                    let mut folded = empty();
+                    read(steps.batch, details, &found, |block| add(&mut folded, block));
+                    let mut all = all.lock().unwrap_or_else(PoisonError::into_inner);
+                    *all = all.take().into_iter().chain([folded]).reduce(&merge);
+                }
+                ControlFlow::Continue(())
+            },
+        );
+
+        let mut all =
+            all.into_inner().unwrap_or_else(PoisonError::into_inner).unwrap_or_else(empty);
+        for block in older.iter().filter(|block| sought.addresses.contains(block.address)) {
+            let flags = block.flags.with(Flags::PENDING, sought.pending.contains(&block.address));
+            add(&mut all, &Block { flags, ..*block });
+        }
+        all
+    }
+}
+
+impl Sought {
+    /// The allocations that are sought among `steps`, last first. Later steps must have been searched.
+    fn find(&mut self, steps: &Steps) -> Vec<Found> {
+        let mut found = Vec::new();
+        for (index, action, address) in steps.iter().rev() {
+            if !self.addresses.contains(address) || address == 0 {
+                continue;
             }
-            folded
-        };
-        let pieces = self.allocations.par_iter().rev().with_max_len(TASK_PIECES);
-        let mut folded = pieces.map_init(ChunkDecoder::default, fold_piece).reduce(&empty, merge);
-        for block in &self.held {
-            add(&mut folded, &Block { flags: self.marked(block.flags, block.address), ..*block });
+            match action {
+                Action::Allocate => {
+                    self.addresses.set(address, false);
+                    let is_pending = self.pending.contains(&address);
+                    found.push(Found { index: index as u16, is_pending });
+                }
+                Action::BeginFree => _ = self.pending.insert(address),
+                _ => {}
+            }
         }
-        folded
+        self.count -= found.len();
+        self.addresses.tidy();
+        found
     }
+}
 
-    #[inline]
-    fn marked(&self, flags: Flags, address: u64) -> Flags {
-        flags.with(Flags::PENDING, self.pending.contains(&address))
-    }
-
-    /// Visits the blocks that the events at these falling indexes allocated.
-    fn read(&self, batch: &Batch, indexes: &[u16], mut visit: impl FnMut(&Block)) {
-        let (mut thread, mut stream) = (batch.thread.cursor(), batch.stream.cursor());
-        let mut stack = batch.stack.cursor();
-        for index in indexes.iter().rev().map(|&index| usize::from(index)) {
-            // Only a file that was changed since the indexes were found can lack one.
-            let Some(&address) = batch.addresses().get(index) else { return };
-            let shape = batch.shape(index);
-            visit(&Block {
-                address,
-                size_bytes: shape.size_bytes,
-                block_bytes: shape.block_bytes,
-                flags: self.marked(Flags(shape.flags.0 & Flags::INFERRED.0), address),
-                seq: Some(batch.seq(index)),
-                thread: thread.at(index).map(|id| id as u32),
-                stream: stream.at(index),
-                stack: stack.at(index).map(|id| StackId(id as u32)),
-            });
-        }
+/// Visits the blocks that were found in `batch`. `details` is the same chunk with other columns.
+fn read(batch: &Batch, details: &Batch, found: &[Found], mut visit: impl FnMut(&Block)) {
+    let (mut thread, mut stream) = (details.thread.cursor(), details.stream.cursor());
+    let mut stack = details.stack.cursor();
+    for &Found { index, is_pending } in found.iter().rev() {
+        let index = usize::from(index);
+        let shape = batch.shape(index);
+        visit(&Block {
+            address: batch.addresses()[index],
+            size_bytes: shape.size_bytes,
+            block_bytes: shape.block_bytes,
+            flags: Flags(shape.flags.0 & Flags::INFERRED.0).with(Flags::PENDING, is_pending),
+            seq: Some(batch.seq(index)),
+            thread: thread.at(index).map(|id| id as u32),
+            stream: stream.at(index),
+            stack: stack.at(index).map(|id| StackId(id as u32)),
+        });
     }
 }

@@ -104,7 +104,7 @@ fn what_a_budget_took_of_steps_and_failures_is_not_passed_off_as_the_whole() {
 
     let gate = |filters| scratch.poolscope(&format!("check run --max-peak 4MiB {filters}"));
     gate("--phase work").exits(1);
-    gate("--phase work --step 29999").exits(0);
+    assert!(gate("--step 29999").exits(1).stdout.contains("UNKNOWN"));
 
     let blocks = |moment| scratch.poolscope(&format!("blocks run --json --at {moment}"));
     let seq = |moment| number(&blocks(moment).exits(0).json()["at"]["next_seq"]);

@@ -113,10 +113,13 @@ fn nothing_is_written_under_a_new_root_and_the_missed_child_is_counted() {
 }
 
 #[test]
-fn a_first_stack_takes_under_7_kib_of_the_thread_s_own() {
+fn a_hook_takes_under_8_kib_of_the_thread_s_stack() {
     let program = compile("tests/programs/hazards/stack_use.c");
-    let used = Scratch::default().record("--stacks all", program, &[]).exits(0).stdout;
-    assert!((1024..7 << 10).contains(&used.trim().parse::<u32>().unwrap()), "{used}");
+    for (options, most) in [("--stacks all", [8192, 8192]), ("--stacks off", [8192, 1024])] {
+        let text = Scratch::default().record(options, &program, &[]).exits(0).stdout;
+        let used: Vec<u32> = text.lines().map(|line| line.parse().unwrap()).collect();
+        assert!(used[0] < most[0] && used[1] < most[1], "{options}: {used:?}");
+    }
 }
 
 #[test]

@@ -82,13 +82,9 @@ impl FilterArgs {
         })
     }
 
-    /// A budget drops the oldest spans, so steps after the first that is left are whole.
+    /// Step numbers may start again with each epoch, so any of them may be among those dropped.
     fn misses_spans(&self, meta: &Meta) -> bool {
-        meta.history_was_thinned()
-            && match (&self.step, meta.spans.iter().find_map(|span| span.step)) {
-                (Some(steps), Some(first)) => *steps.start() <= first,
-                _ => !self.phase.is_empty(),
-            }
+        meta.history_was_thinned() && (self.step.is_some() || !self.phase.is_empty())
     }
 
     /// The error for filters that select none of `trace`'s events.

@@ -5,7 +5,8 @@ use std::ops::Range;
 
 use foldhash::HashMap;
 use poolscope_schema::note::{
-    Ending, Frame, Gap, LOST_HISTORY, LOST_IN_USE, Module, Point, Pool, Process, Sample, Stack,
+    Ending, Frame, Gap, LIMIT_SETTING, LOST_HISTORY, LOST_IN_USE, Module, Point, Pool, Process,
+    Sample, Stack,
 };
 use poolscope_schema::{Body, Note, PoolId, StackId, Summary};
 
@@ -47,12 +48,22 @@ pub struct ReportedError {
     pub span: Option<usize>,
 }
 
+/// A limit of the process that a pool ran into.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Ulimit {
+    /// Such as `ulimit -v`.
+    pub name: String,
+    pub bytes: u64,
+}
+
 /// Lists are in sequence order.
 #[derive(Debug, Default)]
 pub struct Meta {
     pub process: Process,
     /// By id. A pool whose declaration was lost gets a made-up name.
     pub pools: Vec<Pool>,
+    /// By pool, and by the place from which each holds. A process can change its limits.
+    ulimits: BTreeMap<(PoolId, u64), Ulimit>,
     /// The process's labels, and those set while it ran.
     pub labels: BTreeMap<String, String>,
     pub marks: Vec<(At, String)>,
@@ -83,6 +94,11 @@ impl Meta {
 
     pub fn pool(&self, id: PoolId) -> Option<&Pool> {
         self.pools.iter().find(|pool| pool.id == id)
+    }
+
+    /// The last limit that the pool had run into by the event `seq`.
+    pub fn ulimit(&self, pool: PoolId, seq: u64) -> Option<&Ulimit> {
+        self.ulimits.range((pool, 0)..=(pool, seq)).next_back().map(|(_, limit)| limit)
     }
 
     /// Steps of one number that follow each other are parts of one.
@@ -119,6 +135,10 @@ impl Builder {
                 meta.process = *process;
             }
             Body::Pool(pool) => {
+                let limit = pool.settings.iter().find(|(key, _)| key == LIMIT_SETTING);
+                if let Some(((_, name), bytes)) = limit.zip(pool.capacity_bytes) {
+                    meta.ulimits.insert((pool.id, seq), Ulimit { name: name.clone(), bytes });
+                }
                 meta.pools.retain(|other| other.id != pool.id);
                 meta.pools.push(*pool);
             }

@@ -22,7 +22,7 @@ use poolscope_schema::note::CheckpointReason;
 use poolscope_schema::record::RecordKind;
 use poolscope_schema::{Batch, Body, Columns, Event, Note, PoolId, Summary, decode_notes};
 
-pub use meta::{At, Meta, ReportedError, Span};
+pub use meta::{At, Meta, ReportedError, Span, Ulimit};
 use storage::Storage;
 
 use crate::error::CHANGED;

@@ -10,9 +10,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use poolscope_schema::PoolId;
 
 use super::table;
-use crate::sys::OwnHeap;
 use crate::sys::thread::Entered;
-use crate::writer::heap::{self, Block};
+use crate::writer::heap::{self, Block, RESERVE};
 use crate::writer::{current, pools};
 
 /// Wraps an allocator so that a recording holds its events, as the pool `heap`.
@@ -40,9 +39,6 @@ const WRITING: u8 = 1;
 const SILENT: u8 = 2;
 /// The preload library writes the trace, and does not see these calls.
 const FORWARDING: u8 = 3;
-
-/// Serves the recorder's own requests when the inner allocator refuses them.
-static RESERVE: OwnHeap<false> = OwnHeap::new();
 
 fn is_recorder_asking() -> bool {
     Entered::new().is_none()
@@ -151,7 +147,7 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Recorded<A> {
 
     #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        if RESERVE.is_in_reserve(block) {
+        if RESERVE.pages.holds(block) {
             // SAFETY: the caller's promise.
             return unsafe { RESERVE.dealloc(block, layout) };
         }
@@ -170,7 +166,7 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Recorded<A> {
         }
         // SAFETY: the caller's promise. A refusal leaves the block as it was.
         let copied = || unsafe { self.copy_to_new(block, layout, new_size) };
-        if RESERVE.is_in_reserve(block) {
+        if RESERVE.pages.holds(block) {
             return copied();
         }
         let mut moved = std::ptr::null_mut();

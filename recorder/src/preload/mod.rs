@@ -20,7 +20,7 @@ use crate::sys::thread::Entered;
 use crate::writer::{Session, current};
 
 #[global_allocator]
-static OWN_HEAP: sys::OwnHeap<true> = sys::OwnHeap::new();
+static OWN_HEAP: sys::OwnHeap<sys::Kernel> = sys::OwnHeap::new(sys::Kernel::new());
 static HAS_STARTED: AtomicBool = AtomicBool::new(false);
 
 /// False while the loader has yet to run this library's constructor, and so the program's `main`.

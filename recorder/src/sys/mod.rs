@@ -23,7 +23,7 @@ use std::time::Duration;
 
 pub use loader::*;
 pub use mapping::Mapping;
-pub use own_heap::OwnHeap;
+pub use own_heap::{Kernel, OwnHeap, Region};
 pub use paths::{executable, mapped_file};
 pub use published::Published;
 

@@ -12,32 +12,134 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard};
 
-/// Blocks up to this size are a power of two, and are kept for reuse. Larger ones are unmapped.
-const LARGEST_KEPT_BYTES: usize = 64 << 10;
-const CLASSES: usize = LARGEST_KEPT_BYTES.ilog2() as usize + 1;
-const SLAB_BYTES: usize = 2 * LARGEST_KEPT_BYTES;
+use super::{Mapping, Published};
+
+/// Blocks up to this size are cut from slabs.
+const LARGEST_CUT_BYTES: usize = 64 << 10;
+const SLAB_BYTES: usize = 2 * LARGEST_CUT_BYTES;
 /// What every mapping is aligned to.
 const PAGE_BYTES: usize = 4096;
 const SHELVES: usize = 16;
-const RESERVE_BYTES: usize = 2 << 20;
 
-/// Unless it `MAPS`, it has only its reserve, so that its blocks can be told by their addresses.
-pub struct OwnHeap<const MAPS: bool> {
+pub struct OwnHeap<P> {
     shelves: [Mutex<Shelf>; SHELVES],
-    /// For when the kernel refuses, as it does under `ulimit -v` just as the program fails.
-    reserve: Reserve,
-    reserve_used: AtomicUsize,
+    pub pages: P,
 }
 
-#[repr(align(4096))]
-struct Reserve(UnsafeCell<[u8; RESERVE_BYTES]>);
+/// Where a heap's memory comes from.
+///
+/// # Safety
+/// What `take` returns must be aligned to a page, and nobody else's.
+pub unsafe trait Pages {
+    /// Blocks up to this size are a power of two, and are kept for reuse. Larger ones are given back.
+    const LARGEST_KEPT_BYTES: usize;
 
-// SAFETY: `OwnHeap::pages` hands each byte out once.
-unsafe impl Sync for Reserve {}
+    fn take(&self, bytes: usize) -> Option<usize>;
+
+    /// # Safety
+    /// `take` must have returned this for `bytes`, and it must no longer be in use.
+    unsafe fn give_back(&self, _start: *mut u8, _bytes: usize) {}
+}
+
+/// The offset of `bytes` more in a reserve of `room` bytes.
+fn advance(used: &AtomicUsize, bytes: usize, room: usize) -> Option<usize> {
+    let after = |used: usize| {
+        let end = used.checked_add(bytes).filter(|&end| end <= room)?;
+        Some(end.next_multiple_of(PAGE_BYTES))
+    };
+    used.fetch_update(Relaxed, Relaxed, after).ok()
+}
+
+/// New mappings, and a reserve for when the kernel refuses, as it does under `ulimit -v` just as the
+/// program fails.
+#[repr(C, align(4096))]
+pub struct Kernel {
+    reserve: UnsafeCell<[u8; Kernel::RESERVE_BYTES]>,
+    used: AtomicUsize,
+}
+
+// SAFETY: `take` hands each byte out once.
+unsafe impl Sync for Kernel {}
+
+impl Kernel {
+    const RESERVE_BYTES: usize = 2 << 20;
+
+    pub const fn new() -> Kernel {
+        Kernel { reserve: UnsafeCell::new([0; _]), used: AtomicUsize::new(0) }
+    }
+}
+
+// SAFETY: mappings are aligned, and so are the reserve and each offset into it.
+unsafe impl Pages for Kernel {
+    const LARGEST_KEPT_BYTES: usize = LARGEST_CUT_BYTES;
+
+    fn take(&self, bytes: usize) -> Option<usize> {
+        let (access, flags) =
+            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let map = || unsafe { libc::mmap(ptr::null_mut(), bytes, access, flags, -1, 0) };
+        Some(match super::unnoticed(map) {
+            libc::MAP_FAILED => {
+                let offset = advance(&self.used, bytes, Kernel::RESERVE_BYTES)?;
+                self.reserve.get().expose_provenance() + offset
+            }
+            start => start.expose_provenance(),
+        })
+    }
+
+    unsafe fn give_back(&self, start: *mut u8, bytes: usize) {
+        if start.addr().wrapping_sub(self.reserve.get().addr()) >= Kernel::RESERVE_BYTES {
+            // SAFETY: `take` mapped exactly this.
+            unsafe { libc::munmap(start.cast(), bytes) };
+        }
+    }
+}
+
+/// One mapping, made beforehand, so that its blocks can be told by their addresses.
+pub struct Region {
+    mapping: Published<Mapping>,
+    used: AtomicUsize,
+}
+
+impl Region {
+    /// Enough for a sealer. It costs memory only as it is used.
+    const BYTES: usize = 64 << 20;
+
+    pub const fn new() -> Region {
+        Region { mapping: Published::empty(), used: AtomicUsize::new(0) }
+    }
+
+    pub fn prepare(&self) {
+        if self.mapping.get().is_none()
+            && let Ok(mapping) = Mapping::private(Region::BYTES / 8)
+        {
+            self.mapping.publish(mapping.leak());
+        }
+    }
+
+    #[inline]
+    fn start(&self) -> Option<usize> {
+        self.mapping.get().map(|mapping| mapping.words().as_ptr().expose_provenance())
+    }
+
+    #[inline]
+    pub fn holds(&self, block: *mut u8) -> bool {
+        self.start().is_some_and(|start| block.addr().wrapping_sub(start) < Region::BYTES)
+    }
+}
+
+// SAFETY: the mapping is aligned and never dropped, and each offset into it is aligned.
+unsafe impl Pages for Region {
+    const LARGEST_KEPT_BYTES: usize = Region::BYTES;
+
+    fn take(&self, bytes: usize) -> Option<usize> {
+        Some(self.start()? + advance(&self.used, bytes, Region::BYTES)?)
+    }
+}
 
 struct Shelf {
     /// For each size, the first free block or 0. Each holds the address of the next.
-    free: [usize; CLASSES],
+    free: [usize; Region::BYTES.ilog2() as usize + 1],
     /// What is left of the latest slab.
     unused: Range<usize>,
 }
@@ -70,80 +172,53 @@ impl Shelf {
     }
 }
 
-/// The size of the block for `layout`, if it is one that is kept.
-fn kept_bytes(layout: Layout) -> Option<usize> {
-    let bytes = layout.size().max(layout.align()).max(size_of::<usize>());
-    (bytes <= LARGEST_KEPT_BYTES).then(|| bytes.next_power_of_two())
-}
-
-impl<const MAPS: bool> OwnHeap<MAPS> {
-    pub const fn new() -> Self {
-        OwnHeap {
-            shelves: [const { Mutex::new(Shelf { free: [0; _], unused: 0..0 }) }; _],
-            reserve: Reserve(UnsafeCell::new([0; _])),
-            reserve_used: AtomicUsize::new(0),
-        }
+impl<P: Pages> OwnHeap<P> {
+    pub const fn new(pages: P) -> Self {
+        OwnHeap { shelves: [const { Mutex::new(Shelf { free: [0; _], unused: 0..0 }) }; _], pages }
     }
 
-    #[inline]
-    pub fn is_in_reserve(&self, block: *mut u8) -> bool {
-        block.addr().wrapping_sub(self.reserve.0.get().addr()) < RESERVE_BYTES
+    /// The size of the block for `layout`, if it is one that is kept.
+    fn kept_bytes(&self, layout: Layout) -> Option<usize> {
+        let bytes = layout.size().max(layout.align()).max(size_of::<usize>());
+        (bytes <= P::LARGEST_KEPT_BYTES).then(|| bytes.next_power_of_two())
     }
 
     fn idle_shelves(&self) -> impl Iterator<Item = MutexGuard<'_, Shelf>> {
         self.shelves.iter().filter_map(|shelf| shelf.try_lock().ok())
     }
 
-    fn pages(&self, bytes: usize) -> Option<usize> {
-        let (access, flags) =
-            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-        // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let map = || unsafe { libc::mmap(ptr::null_mut(), bytes, access, flags, -1, 0) };
-        match if MAPS { super::unnoticed(map) } else { libc::MAP_FAILED } {
-            libc::MAP_FAILED => {
-                let after = |used: usize| {
-                    let end = used.checked_add(bytes).filter(|&end| end <= RESERVE_BYTES)?;
-                    Some(end.next_multiple_of(PAGE_BYTES))
-                };
-                let offset = self.reserve_used.fetch_update(Relaxed, Relaxed, after).ok()?;
-                Some(self.reserve.0.get().expose_provenance() + offset)
-            }
-            start => Some(start.expose_provenance()),
-        }
-    }
-
     fn kept_block(&self, bytes: usize) -> Option<usize> {
         // Looking on every shelf first keeps free blocks from piling up on one.
         let reused = self.idle_shelves().find_map(|mut shelf| shelf.take(bytes));
-        reused.or_else(|| match self.idle_shelves().next() {
-            Some(mut shelf) => shelf.cut(bytes, || self.pages(SLAB_BYTES)),
-            None => self.pages(bytes),
+        reused.or_else(|| match self.idle_shelves().next().filter(|_| bytes <= LARGEST_CUT_BYTES) {
+            Some(mut shelf) => shelf.cut(bytes, || self.pages.take(SLAB_BYTES)),
+            None => self.pages.take(bytes),
         })
     }
 }
 
 // SAFETY: a block is at least as large as its layout, is aligned to its own size or to a page, and
 // is on no shelf while it is in use.
-unsafe impl<const MAPS: bool> GlobalAlloc for OwnHeap<MAPS> {
+unsafe impl<P: Pages> GlobalAlloc for OwnHeap<P> {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        let block = match kept_bytes(layout) {
+        let block = match self.kept_bytes(layout) {
             _ if layout.align() > PAGE_BYTES => None,
             Some(bytes) => self.kept_block(bytes),
-            None => self.pages(layout.size()),
+            None => self.pages.take(layout.size()),
         };
         ptr::with_exposed_provenance_mut(block.unwrap_or(0))
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        if let Some(bytes) = kept_bytes(layout) {
-            // With every shelf in use, the block is lost.
-            if let Some(mut shelf) = self.idle_shelves().next() {
-                // SAFETY: `alloc` returned it for this layout.
-                unsafe { shelf.put(block, bytes) };
+        // SAFETY: `alloc` returned it for this layout.
+        unsafe {
+            match self.kept_bytes(layout) {
+                // With every shelf in use, the block is lost.
+                Some(bytes) => {
+                    self.idle_shelves().take(1).for_each(|mut shelf| shelf.put(block, bytes))
+                }
+                None => self.pages.give_back(block, layout.size()),
             }
-        } else if !self.is_in_reserve(block) {
-            // SAFETY: `alloc` mapped exactly this.
-            unsafe { libc::munmap(block.cast(), layout.size()) };
         }
     }
 }
@@ -154,7 +229,11 @@ mod tests {
     use crate::sys::mix;
 
     /// Replaces 64 blocks over and over, each filled with its own byte. Returns the kept ones' addresses.
-    fn churn(heap: &OwnHeap<true>, seed: u64, rounds: u64) -> std::collections::HashSet<usize> {
+    fn churn(
+        heap: &OwnHeap<impl Pages>,
+        seed: u64,
+        rounds: u64,
+    ) -> std::collections::HashSet<usize> {
         let (mut live, mut seen) = ([None::<(*mut u8, Layout, u8)>; 64], Vec::new());
         for random in (0..rounds).map(|round| mix(mix(seed << 32 | round)) as usize) {
             let size = 1 + (random >> 24) % (1 << ((random >> 8) % 19));
@@ -164,7 +243,7 @@ mod tests {
                 let (block, fill) = (heap.alloc(layout), (random >> 56) as u8);
                 assert!(!block.is_null() && block.addr().is_multiple_of(layout.align()));
                 block.write_bytes(fill, size);
-                seen.extend(kept_bytes(layout).map(|_| block.addr()));
+                seen.extend(heap.kept_bytes(layout).map(|_| block.addr()));
                 if let Some((old, layout, fill)) = live[random % 64].replace((block, layout, fill))
                 {
                     assert!(
@@ -179,20 +258,30 @@ mod tests {
 
     #[test]
     fn threads_blocks_never_overlap() {
-        static HEAP: OwnHeap<true> = OwnHeap::new();
+        static HEAP: OwnHeap<Kernel> = OwnHeap::new(Kernel::new());
         let threads = [1, 2, 3, 4].map(|seed| std::thread::spawn(move || churn(&HEAP, seed, 5000)));
         threads.into_iter().for_each(|thread| drop(thread.join().unwrap()));
     }
 
     #[test]
     fn freed_blocks_are_reused() {
-        static HEAP: OwnHeap<true> = OwnHeap::new();
+        static HEAP: OwnHeap<Kernel> = OwnHeap::new(Kernel::new());
         assert!(churn(&HEAP, 5, 10_000).len() < 300);
     }
 
     #[test]
+    fn a_region_serves_far_more_than_its_size_over_time() {
+        static HEAP: OwnHeap<Region> = OwnHeap::new(Region::new());
+        HEAP.pages.prepare();
+        let blocks = churn(&HEAP, 7, 10_000);
+        assert!(
+            blocks.into_iter().all(|block| HEAP.pages.holds(ptr::without_provenance_mut(block)))
+        );
+    }
+
+    #[test]
     fn locks_that_stay_held_stop_nothing() {
-        static HEAP: OwnHeap<true> = OwnHeap::new();
+        static HEAP: OwnHeap<Kernel> = OwnHeap::new(Kernel::new());
         for shelf in &HEAP.shelves {
             std::mem::forget(shelf.lock());
             churn(&HEAP, 6, 200);

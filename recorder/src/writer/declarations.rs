@@ -93,11 +93,16 @@ impl Session {
         });
     }
 
-    /// At a failure on the host: states the `ulimit` that the pool is under, if any, and gives what
-    /// that still leaves.
+    /// At a failure on the host: states the `ulimit` that has no room for the request, if any, and
+    /// gives what that still leaves.
     #[cold]
-    pub fn room_under_limit(&self, id: PoolId) -> Option<u64> {
+    pub fn room_under_limit(&self, id: PoolId, size_bytes: u64) -> Option<u64> {
+        /// A heap asks the system for up to this much more than the request.
+        const HEAP_GROWTH_BYTES: u64 = 4 << 20;
         let (name, limit_bytes, free_bytes) = sys::unnoticed(sys::memory_limit)?;
+        if free_bytes >= size_bytes.saturating_add(HEAP_GROWTH_BYTES) {
+            return None;
+        }
         self.amend(id, |pool| {
             pool.capacity_bytes = Some(limit_bytes);
             pool.settings = vec![(LIMIT_SETTING.to_owned(), name.to_owned())];

@@ -10,6 +10,7 @@ use poolscope_schema::{Flags, Kind, PoolId, Shape, Totals};
 use super::session::HeldFree;
 use super::{Session, current, pools};
 use crate::sys::thread::Entered;
+use crate::sys::{OwnHeap, Region};
 
 #[repr(align(128))]
 struct Share(AtomicU64);
@@ -22,6 +23,8 @@ const OWN_SHARES: usize = 224;
 static THREADS: AtomicUsize = AtomicUsize::new(0);
 /// Set by the first use of the global allocator wrapper.
 pub static IS_WRAPPED: AtomicBool = AtomicBool::new(false);
+/// Serves the recorder's own requests when the wrapped allocator refuses them.
+pub static RESERVE: OwnHeap<Region> = OwnHeap::new(Region::new());
 
 /// A block, as its allocator knows it.
 #[repr(C)]
@@ -33,6 +36,9 @@ pub struct Block {
 
 /// Declares the heap in a new session, before any thread can move its totals.
 pub fn begin(session: &Session) {
+    if IS_WRAPPED.load(Relaxed) {
+        RESERVE.pages.prepare();
+    }
     if session.records_heap.load(Relaxed) && (cfg!(feature = "preload") || IS_WRAPPED.load(Relaxed))
     {
         session.declare(pools::HEAP);
@@ -111,7 +117,7 @@ impl<'a> Heap<'a> {
         // Only the preload library has a heap of its own to describe the limit with.
         let has_own_heap = cfg!(feature = "preload");
         let device_free_bytes =
-            has_own_heap.then(|| self.session.room_under_limit(self.pool)).flatten();
+            has_own_heap.then(|| self.session.room_under_limit(self.pool, size_bytes)).flatten();
         self.session
             .event(self.thread, RawEvent { shape, device_free_bytes, ..Default::default() });
     }

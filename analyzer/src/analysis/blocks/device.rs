@@ -4,7 +4,6 @@ use poolscope_schema::Event;
 use poolscope_schema::note::{Pool, Sample};
 use serde::Serialize;
 
-use crate::analysis::why::ulimit;
 use crate::analysis::{gpu, is_gpu};
 use crate::trace::Trace;
 
@@ -29,7 +28,7 @@ impl Physical {
         let sampled = earlier.last().and_then(|(_, sample)| Physical::sampled(trace, pool, sample));
         let mut physical = sampled.unwrap_or_default();
         // What a `ulimit` leaves is no physical memory.
-        if ulimit(pool).is_some() {
+        if trace.meta().ulimit(pool.id, u64::MAX).is_some() {
             return sampled;
         }
         physical.total_bytes = physical.total_bytes.or(pool.capacity_bytes);

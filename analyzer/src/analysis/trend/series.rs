@@ -179,7 +179,7 @@ impl Series {
             point: stretches.noun,
             system: rows.iter().any(|row| row.system_bytes.is_some()).then(|| measure.name()),
             rows,
-            limit_bytes: declared.capacity_bytes.or(samples.limit_bytes),
+            limit_bytes: declared.capacity_bytes.into_iter().chain(samples.limit_bytes).min(),
             remarks,
             pool: Some(declared.name),
             pool_id: Some(pool),

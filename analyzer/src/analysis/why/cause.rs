@@ -1,6 +1,6 @@
 //! The cause of a failed allocation: what live memory and the request come to, against the room.
 
-use poolscope_schema::note::{LIMIT_SETTING, Pool};
+use poolscope_schema::note::Pool;
 use serde::Serialize;
 
 use crate::analysis::is_gpu;
@@ -12,8 +12,6 @@ use crate::trace::Trace;
 const DOUBT_SHARE: f64 = 0.15;
 /// No process gets a whole device: its context takes about this much, or a sixteenth of a small one.
 const CONTEXT_BYTES: u64 = 768 << 20;
-/// A heap asks the system for up to this much more than the request.
-const HEAP_GROWTH_BYTES: u64 = 4 << 20;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -72,18 +70,16 @@ impl Verdict {
         let usable_bytes = event.totals.reserved_bytes.zip(event.device_free_bytes);
         // A stated capacity explains a failure only if the pool had come up against it.
         let held_bytes = event.totals.reserved_bytes.unwrap_or(0).max(event.totals.allocated_bytes);
-        if let Some(name) = ulimit(pool) {
-            let free_bytes = event.device_free_bytes.zip(pool.capacity_bytes);
-            let growth_bytes = event.shape.size_bytes.saturating_add(HEAP_GROWTH_BYTES);
-            match free_bytes.filter(|&(free_bytes, _)| free_bytes < growth_bytes) {
-                Some((free_bytes, limit_bytes)) => {
+        if trace.meta().ulimit(pool.id, u64::MAX).is_some() {
+            match event.device_free_bytes.zip(trace.meta().ulimit(pool.id, event.seq)) {
+                Some((free_bytes, limit)) => {
                     let idle_bytes = held_bytes - event.totals.allocated_bytes;
                     verdict.judge_limit(
-                        limit_bytes,
+                        limit.bytes,
                         held_bytes.saturating_add(free_bytes),
                         idle_bytes,
                     );
-                    verdict.limit = Some(name.to_owned());
+                    verdict.limit = Some(limit.name.clone());
                 }
                 None => verdict.judge_host(trace),
             }
@@ -152,11 +148,6 @@ impl Verdict {
             Cause::Exhausted
         };
     }
-}
-
-/// The name of the `ulimit` that is the pool's capacity.
-pub fn ulimit(pool: &Pool) -> Option<&str> {
-    pool.settings.iter().find(|(key, _)| key == LIMIT_SETTING).map(|(_, name)| name.as_str())
 }
 
 /// The cgroup's limit or the machine's memory, whichever is less.

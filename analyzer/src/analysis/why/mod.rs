@@ -14,7 +14,7 @@ use poolscope_schema::{Event, Kind, PoolId};
 use serde::Serialize;
 
 pub use account::{Account, PinnedMemory};
-pub use cause::{Cause, Verdict, ulimit};
+pub use cause::{Cause, Verdict};
 pub use kill::{Kill, Reading};
 pub use parts::Parts;
 pub use run::Casualty;
@@ -271,7 +271,9 @@ impl<'a> Case<'a> {
             detailed.then_some(moment),
         )?;
         let verdict = Verdict::of(trace, self.pool, failure, self.limits.total_bytes);
-        account.parts.add_device(failure, self.limits.total_bytes);
+        let is_limited = trace.meta().ulimit(self.pool.id, u64::MAX).is_some();
+        let whole_bytes = if is_limited { verdict.device_bytes } else { self.limits.total_bytes };
+        account.parts.add_device(failure, whole_bytes);
         account.moment = format!("failed allocation {number}");
         let remedies = self.remedies.as_ref().ok();
         let remedy = remedies.map(|remedies| remedies.remedy(failure, detailed)).transpose()?;

@@ -12,7 +12,9 @@ use std::ops::Range;
 use foldhash::{HashMap, HashSet};
 use poolscope_schema::chunk::ChunkDecoder;
 use poolscope_schema::live::LiveSet;
-use poolscope_schema::note::{Block, Checkpoint, CheckpointReason, Ending, Gap, Pool, Segment};
+use poolscope_schema::note::{
+    Block, Checkpoint, CheckpointReason, Ending, Gap, LIMIT_SETTING, Pool, Segment,
+};
 use poolscope_schema::{Body, Columns, Note, TraceWriter};
 
 pub use self::scrub::Scrubber;
@@ -119,8 +121,13 @@ impl<'a> TraceCopy<'a> {
     fn copied(&self, mut note: Note) -> Option<Note> {
         let at = At { seq: note.seq, time_us: note.time_us, thread: note.thread };
         let is_kept = match &mut note.body {
-            // These are written anew, with the totals at which the copy opens.
-            Body::Pool(_) => false,
+            // These are written anew, with the totals at which the copy opens. Only a limit has to
+            // stay in its place.
+            Body::Pool(pool) => {
+                pool.opening = self.survey.openings[pool.id.index()].unwrap_or(pool.opening);
+                self.filter.matches_pool(pool.id)
+                    && pool.settings.iter().any(|s| s.0 == LIMIT_SETTING)
+            }
             Body::Process(process) => {
                 process.spool_path.clear();
                 true

@@ -113,7 +113,8 @@ fn record(kind: Kind, address: u64, bytes: u64, totals: (u64, u64), device: Devi
             event.reserved_bytes = Some(totals.1);
             state.complete(&mut event, session, device);
         } else if kind == Kind::Failed {
-            event.device_free_bytes = session.and_then(|s| s.room_under_limit(event.shape.pool));
+            event.device_free_bytes =
+                session.and_then(|s| s.room_under_limit(event.shape.pool, bytes));
         }
     }
     if let Some(session) = session {

@@ -230,6 +230,15 @@ impl Trace {
         }
     }
 
+    /// The time of the event with this id, if the trace has the event and its time.
+    pub fn time_of(&self, seq: u64) -> Option<u64> {
+        let piece = self.pieces.get(self.pieces.partition_point(|piece| piece.seqs.end <= seq))?;
+        let mut decoder = ChunkDecoder::default();
+        let batch = self.batch(piece, Columns::TIME, &mut decoder)?;
+        let index = batch.index_of(seq);
+        batch.time_us.get(index).filter(|_| index < batch.len() && batch.seq(index) == seq)
+    }
+
     /// Every note as it is stored, in the file's order. [`Trace::meta`] has them sorted out.
     pub fn notes(&self) -> impl Iterator<Item = Note> {
         self.note_records.iter().flat_map(|record| self.notes_in(record))

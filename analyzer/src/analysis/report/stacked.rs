@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use foldhash::HashMap;
-use poolscope_schema::{Columns, PoolId};
+use poolscope_schema::PoolId;
 use serde::Serialize;
 
 use super::owners::{Owners, Roster};
@@ -86,10 +86,8 @@ impl<'a> Stacker<'a> {
             };
             *bytes = sum([*bytes, weight.bytes()]);
         }
-        let mut time_us = None;
-        self.trace.for_each_event(seq..seq + 1, Columns::TIME, |event| time_us = event.time_us);
         self.stacked.seq.push(seq);
-        self.stacked.time_us.push(time_us);
+        self.stacked.time_us.push(self.trace.time_of(seq));
         self.stacked.estimated = weights.is_estimated();
         self.instants.push((by_site, unknown));
         self.to_skip = state.blocks.len() / BLOCKS_PER_INSTANT;

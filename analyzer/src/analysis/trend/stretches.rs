@@ -243,12 +243,7 @@ fn of_events(trace: &Trace, filter: &Filter) -> Stretches {
         time_us: None,
     };
     let mut all: Vec<Stretch> = (0..((to - from) / length).max(1)).map(stretch).collect();
-    let time_of = |seq: u64| {
-        let mut time_us = None;
-        let seq = seq.min(to.saturating_sub(1));
-        trace.for_each_event(seq..seq + 1, Columns::TIME, |event| time_us = event.time_us);
-        time_us
-    };
+    let time_of = |seq: u64| trace.time_of(seq.min(to.saturating_sub(1)));
     if trace.has(Columns::TIME) {
         let cuts = all.iter().map(|stretch| stretch.seqs.start).chain([to]).collect::<Vec<_>>();
         let times: Vec<Option<u64>> = cuts.into_par_iter().map(time_of).collect();

@@ -20,9 +20,10 @@ from harness import (
     warm,
 )
 
-ROUNDS = 5
+ROUNDS = 21
 # Summaries do not have the sizes of frees, so this skips no chunk and is answered from none.
 FILTER = ("--size", "48..4096")
+ONE_CORE = {"RAYON_NUM_THREADS": "1"}
 
 
 def measure_scan(name: str, trace: Path) -> None:
@@ -31,11 +32,15 @@ def measure_scan(name: str, trace: Path) -> None:
     share = workloads.events(trace, *FILTER) / events
     command: list[str | Path] = [POOLSCOPE, "summary", trace, *FILTER]
     cores = {count: partial(run, command, {"RAYON_NUM_THREADS": count}) for count in "12"}
-    rounds = interleave(cores, ROUNDS)
+    # What the machine gives to work that shares nothing.
+    apart = partial(run, ["sh", "-c", '"$@" & "$@"; wait', "-", *command], ONE_CORE)
+    rounds = interleave({**cores, "apart": apart}, ROUNDS)
     rate, gain = events / wall_s(rounds, "2") / 1e6, speedup(rounds, "2", over="1")
     what = f"{name}: a scan of {events / 1e6:.0f} M events that selects {share:.0%} by size"
     report(what, f"{rate:.0f} M events a second on 2 cores", "400 M", rate >= 400)
     report(f"{name}: the same on 2 cores against 1", f"{gain:.2f} times", "1.8", gain >= 1.8)
+    most = 2 * speedup(rounds, "apart", over="1")
+    report(f"{name}: two separate scans at once, each on 1 core, against one", f"{most:.2f} times")
 
 
 def measure_billion(trace: Path) -> None:

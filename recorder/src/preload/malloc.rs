@@ -20,7 +20,7 @@ use crate::writer::pools::HEAP;
 
 type Pointer = *mut c_void;
 
-const MALLOC_ALIGNMENT: usize = 16;
+pub const MALLOC_ALIGNMENT: usize = 16;
 
 /// The real allocator, and the heap if this call is to be recorded.
 #[inline(always)]
@@ -71,7 +71,11 @@ unsafe fn record(heap: &Heap, allocator: &Allocator, pointer: Pointer, size: usi
 /// `call` returns a new block of the real allocator, or null. A null for no bytes or for a bad
 /// alignment is not a lack of memory, and is not recorded.
 #[inline(always)]
-fn allocate(size: usize, alignment: usize, call: impl FnOnce(&Allocator) -> Pointer) -> Pointer {
+pub fn allocate(
+    size: usize,
+    alignment: usize,
+    call: impl FnOnce(&Allocator) -> Pointer,
+) -> Pointer {
     let thread = Entered::new();
     let Some((allocator, heap)) = enter(&thread) else {
         return bootstrap::allocate(size, alignment);
@@ -158,8 +162,9 @@ pub unsafe extern "C" fn pvalloc(size: usize) -> Pointer {
     })
 }
 
+/// `call` frees `pointer` in the real allocator.
 #[inline(always)]
-unsafe fn release(pointer: Pointer) {
+pub unsafe fn release(pointer: Pointer, call: impl FnOnce(&Allocator)) {
     if pointer.is_null() || bootstrap::owns(pointer) {
         return;
     }
@@ -167,12 +172,12 @@ unsafe fn release(pointer: Pointer) {
     let Some((allocator, heap)) = enter(&thread) else { return };
     // SAFETY: see the module. The block is inspected while it is still live.
     unsafe {
-        let Some(heap) = heap else { return (allocator.free)(pointer) };
+        let Some(heap) = heap else { return call(allocator) };
         let (block, chunk) = inspect(allocator, pointer);
         // The free is numbered first. Once the block is released, another thread may be handed
         // the same address and record it.
         heap.freeing(block);
-        (allocator.free)(pointer);
+        call(allocator);
         if let Some(chunk) = chunk {
             chunk.was_released(heap.session);
         }
@@ -182,7 +187,7 @@ unsafe fn release(pointer: Pointer) {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn free(pointer: Pointer) {
     // SAFETY: see the module.
-    unsafe { release(pointer) }
+    unsafe { release(pointer, |real| (real.free)(pointer)) }
 }
 
 #[unsafe(no_mangle)]
@@ -203,30 +208,25 @@ pub unsafe extern "C" fn free_aligned_sized(pointer: Pointer, _alignment: usize,
     unsafe { free(pointer) }
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn realloc(old: Pointer, size: usize) -> Pointer {
-    // SAFETY: see the module. The old block is inspected before the call, and the new one after.
+/// `call` resizes `old`, and returns what `realloc` would, with the size that was asked for.
+///
+/// # Safety
+/// `old` must be a live block of the real allocator.
+#[inline(always)]
+pub unsafe fn reallocate(
+    old: Pointer,
+    call: impl FnOnce(&Allocator) -> (Pointer, usize),
+) -> Pointer {
+    // SAFETY: the old block is inspected before the call, and the new one after.
     unsafe {
-        if old.is_null() || bootstrap::owns(old) {
-            let new =
-                allocate(size, MALLOC_ALIGNMENT, |real| (real.realloc)(ptr::null_mut(), size));
-            if !old.is_null() && !new.is_null() {
-                ptr::copy_nonoverlapping(
-                    old.cast::<u8>(),
-                    new.cast(),
-                    size.min(bootstrap::size_of(old)),
-                );
-            }
-            return new;
-        }
         let thread = Entered::new();
         let Some((allocator, heap)) = enter(&thread) else { return out_of_memory() };
         let Some((heap, thread)) = heap.zip(thread.as_ref()) else {
-            return (allocator.realloc)(old, size);
+            return call(allocator).0;
         };
         let (block, chunk) = inspect(allocator, old);
         let moving = heap.moving(block);
-        let new = (allocator.realloc)(old, size);
+        let (new, size) = call(allocator);
         // With a size of zero, null means that the block was freed. Otherwise it is still live.
         let is_gone = !new.is_null() || size == 0;
         let heap = moving.finish(thread, is_gone);
@@ -241,6 +241,26 @@ pub unsafe extern "C" fn realloc(old: Pointer, size: usize) -> Pointer {
             record(&heap, allocator, new, size, Flags::REALLOC);
         }
         new
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn realloc(old: Pointer, size: usize) -> Pointer {
+    // SAFETY: see the module.
+    unsafe {
+        if old.is_null() || bootstrap::owns(old) {
+            let new =
+                allocate(size, MALLOC_ALIGNMENT, |real| (real.realloc)(ptr::null_mut(), size));
+            if !old.is_null() && !new.is_null() {
+                ptr::copy_nonoverlapping(
+                    old.cast::<u8>(),
+                    new.cast(),
+                    size.min(bootstrap::size_of(old)),
+                );
+            }
+            return new;
+        }
+        reallocate(old, |real| ((real.realloc)(old, size), size))
     }
 }
 

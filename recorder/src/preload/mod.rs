@@ -6,8 +6,10 @@ mod agent;
 mod bootstrap;
 mod endings;
 mod glibc;
+mod linked;
 mod malloc;
 mod next;
+mod side_doors;
 mod torch;
 
 use std::sync::atomic::AtomicBool;
@@ -81,11 +83,11 @@ pub fn describe_allocator() -> (&'static str, Option<u64>) {
 /// Says what the hooks cannot see of this process's allocator.
 pub fn remark_on_allocator(session: &Session) {
     if let Some(allocator) = next::resolved().filter(|allocator| !allocator.is_glibc) {
-        let text = format!(
-            "malloc comes from {}: its reserved total is unknown, and calls to that library's own \
-             entry points (C++ new and delete, mallocx) are not recorded",
-            allocator.library
-        );
+        let mut text =
+            format!("malloc comes from {}: its reserved total is unknown", allocator.library);
+        if side_doors::is_any_open() {
+            text += ", and calls to that library's own C++ new and delete, or mallocx, may not be recorded";
+        }
         session.note(None, Body::Remark { text });
     }
 }

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::glibc;
+use super::{glibc, side_doors};
 use crate::sys::thread::Entered;
 use crate::sys::{self, next_function};
 
@@ -58,6 +58,9 @@ fn resolve() -> Option<&'static Allocator> {
     let found = sys::unnoticed(look_up)?;
     if found.is_glibc {
         glibc::begin();
+    } else if found.knows_sizes {
+        // SAFETY: this runs at the first allocation, or before it.
+        sys::unnoticed(|| unsafe { side_doors::close(&found) });
     }
     // SAFETY: only the thread that set `RESOLVING` gets here, and nobody reads before `READY`.
     unsafe { (*ALLOCATOR.0.get()).write(found) };

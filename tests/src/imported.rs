@@ -179,7 +179,9 @@ impl Contents {
 
     /// The sizes of the main series.
     pub fn sizes(&self) -> Vec<u64> {
-        self.series()[0].1.iter().map(|point| point.bytes).collect()
+        let parts = self.series();
+        let main = parts.iter().filter(|part| part.0 == parts[0].0);
+        main.flat_map(|part| part.1).map(|point| point.bytes).collect()
     }
 
     /// A stack's frames as `FUNCTION FILE LINE`, innermost first.

@@ -249,6 +249,46 @@ Total, 240 MiB, 4 MiB
 }
 
 #[test]
+fn aligned_columns_may_have_names_of_several_words_in_a_comment() {
+    let clean = import("Elapsed time,CPU (%),Real (MB),Virtual (MB)\n0.5,9,1.5,4\n1,9,2,4\n", &[]);
+    let header = "Elapsed time   CPU (%)     Real (MB)   Virtual (MB)\n";
+    let (first, second) = ("  0.500  9.000  1.500  4.000\n", "  1.000  9.000  2.000  4.000\n");
+    for table in [
+        format!("# {header}{first}{second}"),
+        format!(" {header}{first}{header}{second}"),
+        format!("# four words of title\n# elapsed_time cpu real_mb virtual_mb\n{first}{second}"),
+    ] {
+        assert_eq!(import(&table, &[]).series(), clean.series(), "{table}");
+    }
+    assert_eq!(clean.sizes(), [3 * MIB / 2, 2 * MIB]);
+}
+
+#[test]
+fn json_lines_are_a_table() {
+    let log = r#"{"step": 1, "loss": NaN, "memory": {"rss_mb": 1.5}, "time_s": 0, "split": "train"}
+
+{"time_s": 1, "step": 2, "split": "eval", "shapes": [1, {"rss_mb": 7}], "memory": {"rss_mb": null}}
+{"memory": {"gpu_gib": 1, "rss_mb": 2e0}, "split": "train", "step": 3, "time_s": 2.5}"#;
+    let table = "step,memory_rss_mb,memory_gpu_gib,time_s\n1,1.5,,0\n2,,,1\n3,2,1,2.5\n";
+    for saved in [log.to_owned(), format!("\u{feff}{}\r\n", log.replace('\n', "\r\n"))] {
+        assert_eq!(import(&saved, &[]).series(), import(table, &[]).series());
+    }
+    assert!(import(log, &[]).remarks().contains("line 3, a row with no value"));
+    assert_eq!(
+        import(log, &["--rows", "split=train", "--column", "memory.gpu_gib"]).sizes(),
+        [1 << 30]
+    );
+    refused(&log[..log.len() - 2], &[], "line 4: it is not one whole JSON object");
+    refused(log.replace("2e0", "\"big\""), &[], "line 4: `big` in column `memory.rss_mb`");
+
+    let long: String =
+        (0..9000).map(|n| format!("{{\"rss_bytes\": {n}, \"k{n}\": 0}}\n")).collect();
+    assert_eq!(import(long, &[]).sizes(), Vec::from_iter(0..9000));
+    let joined = "{\"shard_rss_peaks_bytes\": {\"a\": 1}}\n".repeat(2);
+    refused(joined, &[], "more text follows");
+}
+
+#[test]
 fn an_mprof_file_gives_its_command_children_and_functions() {
     let file = "CMDLINE python train.py --fast
 MEM 1.500000 1700000000.2500

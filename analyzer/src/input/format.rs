@@ -4,6 +4,8 @@ use poolscope_schema::record::MAGIC;
 
 use super::fault::{Fault, Result, SNAPSHOT_HELP};
 use super::json::{Json, Shape};
+use super::series::json::SHARD_PEAKS;
+use super::text::records;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Format {
@@ -46,7 +48,7 @@ pub fn of(head: &[u8]) -> Result<Format> {
 /// True for text that begins as `poolscope summary --json` does, in whatever order a tool that it
 /// passed through has left the keys.
 pub fn is_saved_summary(head: &[u8]) -> bool {
-    let (mut json, mut key) = (Json::new(head), Vec::new());
+    let (mut json, mut key) = (Json::of_slice(head), Vec::new());
     let mut find_traces = || -> Result<bool> {
         if json.shape()? != Shape::Object {
             return Ok(false);
@@ -58,6 +60,12 @@ pub fn is_saved_summary(head: &[u8]) -> bool {
         Ok(key == b"traces" && json.shape()? == Shape::Array)
     };
     find_traces().unwrap_or(false) && contains(head, b"\"pools\"")
+}
+
+/// True for a log with an object on each line. Documents that were joined are no such thing.
+pub fn is_json_lines(head: &[u8]) -> bool {
+    let documents = ["traceEvents", SHARD_PEAKS];
+    records::recognises(head) && !documents.iter().any(|key| contains(head, key.as_bytes()))
 }
 
 fn contains(bytes: &[u8], part: &[u8]) -> bool {

@@ -48,6 +48,14 @@ pub fn wrapper_line(head: &[u8]) -> Option<u64> {
     recognises(lines.find(|(_, line)| !is_wrapper(line))?.1).then_some(number)
 }
 
+impl Json<&[u8]> {
+    /// Takes no more memory than `text` does.
+    pub fn of_slice(text: &[u8]) -> Json<&[u8]> {
+        let input = Window::with_room(text, "JSON", text.len() + 1);
+        Json { input, closers: Vec::new(), needs_comma: false }
+    }
+}
+
 impl<R: Read> Json<R> {
     pub fn new(reader: R) -> Json<R> {
         Json { input: Window::new(reader, "JSON"), closers: Vec::new(), needs_comma: false }

@@ -170,6 +170,9 @@ fn translated(import: impl FnOnce(&mut Sink) -> fault::Result<()>) -> fault::Res
 }
 
 fn import_text(source: Source, options: &Options, sink: &mut Sink) -> fault::Result<()> {
+    if format::is_json_lines(source.head()) {
+        return import_table(Table::of_json_lines(source), options, sink);
+    }
     if json::recognises(source.head()) {
         return import_json(Json::new(source), options, sink);
     }
@@ -180,7 +183,10 @@ fn import_text(source: Source, options: &Options, sink: &mut Sink) -> fault::Res
     if series::mprof::recognises(source.head()) {
         return series::mprof::import(source, sink);
     }
-    let table = Table::open(source, options.decimal)?;
+    import_table(Table::open(source, options.decimal)?, options, sink)
+}
+
+fn import_table(table: Table, options: &Options, sink: &mut Sink) -> fault::Result<()> {
     if options.column.is_none() && event_table::recognises(&table) {
         return event_table::import(table, sink);
     }

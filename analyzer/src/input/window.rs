@@ -19,7 +19,11 @@ pub struct Window<R> {
 
 impl<R: Read> Window<R> {
     pub fn new(reader: R, format: &'static str) -> Window<R> {
-        Window { reader, format, buffer: vec![0; READ_BYTES], start: 0, end: 0, passed_bytes: 0 }
+        Window::with_room(reader, format, READ_BYTES)
+    }
+
+    pub fn with_room(reader: R, format: &'static str, bytes: usize) -> Window<R> {
+        Window { reader, format, buffer: vec![0; bytes], start: 0, end: 0, passed_bytes: 0 }
     }
 
     /// The bytes that were read and not yet consumed.

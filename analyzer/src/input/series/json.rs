@@ -13,7 +13,7 @@ use crate::input::text::number::{self, Decimal, NoNumber, SizeUnit};
 use crate::input::text::{to_text, words};
 use crate::units;
 
-const SHARD_PEAKS: &str = "shard_rss_peaks_bytes";
+pub const SHARD_PEAKS: &str = "shard_rss_peaks_bytes";
 
 pub struct Search<'a> {
     options: &'a Options,

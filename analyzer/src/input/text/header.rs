@@ -67,15 +67,23 @@ impl Layout {
                 break;
             }
             let mut reader = Rows::new(head, separator);
-            let mut rows: Vec<Row> = std::iter::from_fn(|| reader.next_row().ok()?).collect();
+            let read = || Some((reader.next_row().ok()??, reader.phrases()));
+            let (mut rows, phrases): (Vec<Row>, Vec<_>) = std::iter::from_fn(read).unzip();
             rows.truncate(rows.len().saturating_sub(usize::from(!is_whole)));
             starts_with_data |= separator != b' ' && rows.first().is_some_and(has_numbers);
-            for index in 0..rows.len().min(MAX_ROWS_ABOVE) {
-                let width = rows[index].cells.iter().filter(|cell| !cell.is_empty()).count();
-                if width > best.as_ref().map_or(0, |best| best.0)
-                    && let Some(layout) = Layout::headed_by(&rows[index..], separator)
-                {
-                    best = Some((width, layout));
+            for (index, phrases) in phrases.into_iter().enumerate().take(MAX_ROWS_ABOVE) {
+                let Some((row, below)) = rows[index..].split_first() else { break };
+                let headers = match separator {
+                    b' ' => spaced_headers(row, phrases, below.first()),
+                    _ => vec![row.clone()],
+                };
+                for header in headers {
+                    let width = header.cells.iter().filter(|cell| !cell.is_empty()).count();
+                    if width > best.as_ref().map_or(0, |best| best.0)
+                        && let Some(layout) = Layout::headed_by(header, below, separator)
+                    {
+                        best = Some((width, layout));
+                    }
                 }
             }
         }
@@ -89,15 +97,13 @@ impl Layout {
         }
     }
 
-    fn headed_by(rows: &[Row], separator: u8) -> Option<Layout> {
-        let (header, below) = rows.split_first()?;
-        let unit = |cell: &str| cell.trim_matches(['(', ')', '[', ']', '-']).to_owned();
+    fn headed_by(header: Row, below: &[Row], separator: u8) -> Option<Layout> {
         let is_units = |row: &&Row| {
             row.cells.iter().map(|cell| unit(cell)).all(|u| u.is_empty() || number::is_unit(&u))
         };
         let units = below.first().filter(is_units);
         let data = below[usize::from(units.is_some())..].iter().filter(|row| !row.is_clutter());
-        let is_header = !has_numbers(header)
+        let is_header = !has_numbers(&header)
             && match data.clone().next() {
                 Some(first) if separator == b' ' => {
                     has_numbers(first) && first.cells.len() == header.cells.len()
@@ -106,17 +112,21 @@ impl Layout {
                 Some(first) => has_numbers(first) || first.cells.iter().any(|c| is_absent(c)),
                 None => separator != b' ' && header.cells.len() > 1,
             };
+        is_header.then(|| Layout::new(separator, header, units, data.cloned().collect()))
+    }
+
+    pub fn new(separator: u8, header: Row, units: Option<&Row>, sample: Vec<Row>) -> Layout {
         let column = |(index, name): (usize, &String)| Column {
             name: words(name).join("_"),
             unit: units.map(|units| unit(units.cell(index))).unwrap_or_default(),
         };
-        is_header.then(|| Layout {
+        Layout {
             separator,
             columns: header.cells.iter().enumerate().map(column).collect(),
-            header: header.clone(),
-            last_header_line: units.unwrap_or(header).line,
-            sample: data.cloned().collect(),
-        })
+            last_header_line: units.unwrap_or(&header).line,
+            header,
+            sample,
+        }
     }
 
     /// The decimal mark that the first rows show, or else that goes with the separator.
@@ -132,6 +142,25 @@ impl Layout {
             _ => None,
         }
     }
+}
+
+/// The ways to read a row of names where spaces separate: each word, or each phrase. NumPy and
+/// psrecord write it as a comment, right above the values.
+fn spaced_headers(row: &Row, phrases: Vec<String>, next: Option<&Row>) -> Vec<Row> {
+    let is_comment = |row: &Row| row.cell(0) == "#";
+    if is_comment(row) && next.is_none_or(is_comment) {
+        return Vec::new();
+    }
+    let header = |names: Vec<String>| {
+        let names = names.iter().filter(|name| *name != "#");
+        let cells = names.map(|name| name.trim_start_matches("# ").to_owned()).collect();
+        Row { line: row.line, cells }
+    };
+    vec![header(row.cells.clone()), header(phrases)]
+}
+
+fn unit(cell: &str) -> String {
+    cell.trim_matches(['(', ')', '[', ']', '-']).to_owned()
 }
 
 fn has_numbers(row: &Row) -> bool {

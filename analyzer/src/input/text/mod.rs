@@ -4,6 +4,7 @@
 mod header;
 mod lines;
 pub mod number;
+pub mod records;
 mod table;
 
 use std::borrow::Cow;

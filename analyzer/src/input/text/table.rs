@@ -5,6 +5,7 @@ use std::io::Read;
 use super::header::{Column, Layout};
 use super::lines::Lines;
 use super::number::{self, Amount, Decimal, NoNumber};
+use super::records::Records;
 use super::{plain, to_text};
 use crate::input::fault::{Fault, Result, quoted};
 use crate::input::source::Source;
@@ -78,6 +79,19 @@ impl<R: Read> Rows<R> {
             }
         }
     }
+
+    /// The latest row, cut only at runs of spaces, as in `step  Peak RSS (MB)`.
+    pub fn phrases(&self) -> Vec<String> {
+        let words: Vec<String> = self.record.iter().map(|word| plain(&to_text(word))).collect();
+        let phrases = words.split(String::is_empty).filter(|words| !words.is_empty());
+        phrases.map(|words| words.join(" ")).collect()
+    }
+
+    /// True if `row` is `header` again, whose names have spaces in them.
+    fn has_words_of(&self, row: &Row, header: &Row) -> bool {
+        self.separator == b' '
+            && header.cells.iter().flat_map(|name| name.split(' ')).eq(&row.cells)
+    }
 }
 
 fn trimmed(cell: &str) -> &str {
@@ -87,8 +101,13 @@ fn trimmed(cell: &str) -> &str {
     inner.filter(|inner| !inner.contains('"')).unwrap_or(cell)
 }
 
+enum Body<'a> {
+    Separated(Box<Rows<Source<'a>>>),
+    Json(Box<Records<Source<'a>>>),
+}
+
 pub struct Table<'a> {
-    rows: Rows<Source<'a>>,
+    body: Body<'a>,
     layout: Layout,
     decimal: Option<Decimal>,
 }
@@ -102,7 +121,15 @@ impl<'a> Table<'a> {
             Err(fault) => return Lines::new(source).next_line().and(Err(fault)),
         };
         let decimal = decimal.or_else(|| layout.decimal());
-        Ok(Table { rows: Rows::new(source, layout.separator), layout, decimal })
+        let body = Body::Separated(Box::new(Rows::new(source, layout.separator)));
+        Ok(Table { body, layout, decimal })
+    }
+
+    pub fn of_json_lines(source: Source<'a>) -> Table<'a> {
+        let head = source.head().to_vec();
+        let (records, header, sample) = Records::open(&head, source);
+        let layout = Layout::new(b',', header, None, sample);
+        Table { body: Body::Json(Box::new(records)), layout, decimal: Some(Decimal::Point) }
     }
 
     pub fn columns(&self) -> &[Column] {
@@ -129,15 +156,23 @@ impl<'a> Table<'a> {
 
     /// False if the file ends within the latest row's line.
     pub fn row_was_ended(&self) -> bool {
-        self.rows.reader.get_ref().was_ended()
+        match &self.body {
+            Body::Separated(rows) => rows.reader.get_ref().was_ended(),
+            Body::Json(_) => true,
+        }
     }
 
     /// The next row of data, which reaches at least to the column `last_needed`.
     pub fn next_row(&mut self, last_needed: usize) -> Result<Option<Row>> {
-        while let Some(row) = self.rows.next_row()? {
+        let rows = match &mut self.body {
+            Body::Separated(rows) => rows,
+            Body::Json(records) => return records.next_row(),
+        };
+        while let Some(row) = rows.next_row()? {
             // Files that were joined repeat their header.
             let Layout { header, last_header_line, .. } = &self.layout;
-            if row.line <= *last_header_line || row.is_clutter() || row.cells == header.cells {
+            let is_header = row.cells == header.cells || rows.has_words_of(&row, header);
+            if row.line <= *last_header_line || row.is_clutter() || is_header {
                 continue;
             }
             let (found, named) = (row.cells.len(), header.cells.len());

@@ -1,8 +1,10 @@
 // Uses every form of new and delete, and jemalloc's own functions if they are there: operators PLUGIN [fail]
-// Its blocks have from 7001 to 7168 bytes. Only the one of 7099 is never freed.
+// Of its blocks from 7001 to 7168 bytes, only the one of 7099 is never freed.
 //
-// With -DPLUGIN it is a library to load, and with -DOWN_NEW it replaces one pair of operators.
+// With -DPLUGIN it is a library, with -DCOPIES it uses a variable of that library, and with -DOWN_NEW
+// it replaces one pair of operators.
 #include <dlfcn.h>
+#include <sys/resource.h>
 
 #include <cstdint>
 #include <cstdio>
@@ -12,6 +14,7 @@
 
 #ifdef PLUGIN
 extern "C" void *make() { return operator new(7030); }
+void (*deleter)(void *) = operator delete;
 #else
 
 extern "C" {
@@ -21,6 +24,12 @@ __attribute__((weak)) size_t xallocx(void *, size_t, size_t, int);
 __attribute__((weak)) void dallocx(void *, int);
 __attribute__((weak)) void sdallocx(void *, size_t, int);
 }
+
+#ifdef COPIES
+extern void (*deleter)(void *);
+#else
+static void (*volatile deleter)(void *) = operator delete;
+#endif
 
 static int own_calls, handler_calls;
 #ifdef OWN_NEW
@@ -52,7 +61,9 @@ static void use_operators() {
     operator delete[](aligned(operator new[](7168, wide)), wide);
     operator delete[](aligned(operator new[](7168, wide)), 7168, wide);
     operator delete[](aligned(operator new[](7168, wide, quiet)), wide, quiet);
-    operator delete(by_pointer(7007));
+    deleter(by_pointer(7007));
+    if (deleter != static_cast<void (*)(void *)>(operator delete)) abort();
+    for (int n = 0; n < 8; n++) aligned(operator new(100, wide));
     operator delete(early);
 }
 
@@ -61,7 +72,10 @@ static void use_jemalloc() {
     dallocx(aligned(mallocx(7040, ALIGN_256)), ALIGN_256);
     sdallocx(malloc(7041), 7041, 0);
     void *block = rallocx(mallocx(7042, 0), 7043, 0);
-    printf("resized to %zu\n", xallocx(block, 7044, 0, 0));
+    printf("left at %zu\n", xallocx(block, 7044, 0, 0));
+    free(block);
+    block = mallocx(1 << 20, 0);
+    printf("shrunk to %zu\n", xallocx(block, 123456, 0, 0));
     free(block);
 }
 
@@ -76,6 +90,20 @@ static void fail() {
         printf("bad_alloc after %d calls of the handler\n", handler_calls);
     }
     printf("nothrow gives %p\n", operator new[](too_much, std::nothrow));
+    too_much = -8;
+    printf("aligned gives %p\n", operator new(too_much, std::align_val_t{64}, std::nothrow));
+}
+
+// The handler makes room, so the request that failed at first gets its block.
+static void recover() {
+    rlimit limit;
+    getrlimit(RLIMIT_AS, &limit);
+    static const rlimit usual = limit;
+    std::set_new_handler([] { setrlimit(RLIMIT_AS, &usual); });
+    limit.rlim_cur = 1 << 30;
+    setrlimit(RLIMIT_AS, &limit);
+    void *volatile block = operator new[](1234567890);
+    operator delete[](block);
 }
 
 // Pages that were made writable must have been protected again.
@@ -99,7 +127,7 @@ int main(int, char **argv) {
     use_operators();
     operator delete(reinterpret_cast<void *(*)()>(dlsym(dlopen(argv[1], RTLD_NOW), "make"))());
     if (mallocx) use_jemalloc();
-    if (argv[2]) fail();
+    if (argv[2]) fail(), recover();
     leak();
     print_writable_pages();
     printf("%d calls of its own new\n", own_calls);

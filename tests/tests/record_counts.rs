@@ -6,7 +6,6 @@ use std::process::Command;
 
 use poolscope_tests::recording::{Scratch, installed, number, pool, words};
 use poolscope_tests::{Outcome, binary, compile, compile_with, skipped};
-use serde_json::Value;
 
 /// Records `program` with `counter.c` in front of the recorder, and compares the two.
 fn compare_with_counter(program: &Path, arguments: &[&str], is_serial: bool) -> Scratch {
@@ -153,7 +152,10 @@ fn a_pool_is_the_same_under_record_and_on_its_own() {
 
 #[test]
 fn jemalloc_is_recorded_preloaded_or_linked() {
-    let Some(library) = allocator("libjemalloc.so.2") else { return };
+    let library = format!("/usr/lib/{}-linux-gnu/libjemalloc.so.2", std::env::consts::ARCH);
+    if !Path::new(&library).exists() {
+        return skipped("jemalloc is not installed");
+    }
     let linked = compile_with("exchange.c", "-jemalloc", &["-Wl,--no-as-needed", &library]);
     for (program, preload) in [(compile("exchange.c"), library.as_str()), (linked, "")] {
         let scratch = Scratch::default();
@@ -167,72 +169,6 @@ fn jemalloc_is_recorded_preloaded_or_linked() {
         assert!(number(&heap["allocations"]) > 30_000);
         check_table(&scratch, "run", number(&trace["events"]));
     }
-}
-
-/// The path of an allocator's library, if that and a C++ compiler are installed.
-fn allocator(file: &str) -> Option<String> {
-    let library = format!("/usr/lib/{}-linux-gnu/{file}", std::env::consts::ARCH);
-    if !Path::new(&library).exists() {
-        skipped(&format!("{file} is not installed"));
-        return None;
-    }
-    installed("c++").map(|_| library)
-}
-
-/// Records a build of `operators.cpp`, which must print what it prints unrecorded.
-fn record_operators(program: &Path, preload: &str, fails: bool) -> Scratch {
-    let plugin = compile_with("operators.cpp", ".so", &["-DPLUGIN", "-shared", "-fPIC"]);
-    let output = |command: &mut Command| {
-        command.arg(&plugin).args(fails.then_some("fail")).env("LD_PRELOAD", preload);
-        Outcome::of(command).exits(0).stdout
-    };
-    let scratch = Scratch::default();
-    let recorded = output(scratch.recorder("--stacks all").arg(program));
-    assert_eq!(recorded, output(&mut Command::new(program)), "{program:?} with {preload}");
-    scratch
-}
-
-#[test]
-fn another_allocators_own_operators_and_functions_are_recorded() {
-    for file in ["libjemalloc.so.2", "libtcmalloc_minimal.so.4", "libmimalloc.so.2"] {
-        let Some(library) = allocator(file) else { continue };
-        let sealed = ["-Wl,--no-as-needed,-z,now,-z,relro", "-fno-plt", &library];
-        for (program, preload) in [
-            (compile("operators.cpp"), library.as_str()),
-            (compile_with("operators.cpp", "-fixed", &["-no-pie", "-Wl,-z,lazy"]), &library),
-            (compile_with("operators.cpp", &format!("-{file}"), &sealed), ""),
-        ] {
-            // Built as C, mimalloc aborts where it should throw.
-            let fails = file != "libmimalloc.so.2";
-            let scratch = record_operators(&program, preload, fails);
-            let mut expected = vec![7020, 7001, 7002, 7003, 7004, 7005, 7006];
-            expected.extend([7168; 6].into_iter().chain([7007, 7030]));
-            expected.extend((7040..=7044).filter(|_| file == "libjemalloc.so.2").chain([7099]));
-            let sizes =
-                scratch.rows("run --kind allocate --size 7001..7168 --columns size").concat();
-            assert_eq!(sizes, Vec::from_iter(expected.iter().map(u64::to_string)), "{program:?}");
-
-            let top = scratch.poolscope("top run --at end --json").exits(0).json();
-            let is_ours = |site: &&Value| (7001..=8192).contains(&number(&site["bytes"]));
-            let left: Vec<_> = top["sites"].as_array().unwrap().iter().filter(is_ours).collect();
-            assert!(left.len() == 1 && left[0].to_string().contains("\"leak"), "{left:#?}");
-            let trace = scratch.trace();
-            assert_eq!(pool(&trace, "heap")["ooms"], if fails { 4 } else { 0 });
-            assert!(!trace.to_string().contains("not be recorded"), "{trace}");
-        }
-    }
-}
-
-#[test]
-fn a_program_with_its_own_new_keeps_the_allocators_other_operators() {
-    let Some(library) = allocator("libjemalloc.so.2") else { return };
-    let program = compile_with("operators.cpp", "-own", &["-DOWN_NEW"]);
-    let scratch = record_operators(&program, &library, true);
-    let sizes = scratch.rows("run --kind allocate --size 7001..7040 --columns size").concat();
-    assert_eq!(sizes, ["7020", "7001", "7002", "7007", "7030", "7040"]);
-    assert!(
-        scratch.trace().to_string().contains("new and delete, or mallocx, may not be recorded")
-    );
 }
 
 #[test]

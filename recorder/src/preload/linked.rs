@@ -15,16 +15,26 @@ const DT_RELASZ: u64 = 8;
 const DT_JMPREL: u64 = 23;
 const DT_GNU_HASH: u64 = 0x6fff_fef5;
 const STT_FUNC: u8 = 2;
+const R_X86_64_COPY: u32 = 5;
 
 /// Its tables are those that the loader itself has just read, so they are taken to be sound.
 pub struct Module {
-    pub path: &'static CStr,
     bias: usize,
     headers: &'static [Elf64_Phdr],
 }
 
-/// In the order in which the loader searches them.
-///
+/// An entry of a module's table of symbols.
+pub struct Definition<'a> {
+    module: &'a Module,
+    entry: *const Elf64_Sym,
+}
+
+pub struct Replacement {
+    pub name: &'static CStr,
+    pub old: usize,
+    pub new: usize,
+}
+
 /// # Safety
 /// No module may be unloaded while the result is in use. Those loaded at start-up never are.
 pub unsafe fn modules() -> Vec<Module> {
@@ -33,7 +43,6 @@ pub unsafe fn modules() -> Vec<Module> {
         unsafe {
             let info = &*info;
             (*all.cast::<Vec<Module>>()).push(Module {
-                path: if info.dlpi_name.is_null() { c"" } else { CStr::from_ptr(info.dlpi_name) },
                 bias: info.dlpi_addr as usize,
                 headers: std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()),
             });
@@ -78,7 +87,8 @@ impl Module {
         Some(Symbols { entries: self.table(DT_SYMTAB)?, names: self.table(DT_STRTAB)? })
     }
 
-    fn definition(&self, name: &CStr) -> Option<*const Elf64_Sym> {
+    /// `None` also if the module has no GNU hash table.
+    pub fn definition(&self, name: &CStr) -> Option<Definition<'_>> {
         let (symbols, table) = (self.symbols()?, self.table::<u32>(DT_GNU_HASH)?);
         let step = |hash: u32, &byte: &u8| hash.wrapping_mul(33).wrapping_add(byte.into());
         let hash = name.to_bytes().iter().fold(5381, step);
@@ -94,65 +104,48 @@ impl Module {
                 .find(|&index| {
                     (*symbols.entries.add(index)).st_shndx != 0 && symbols.name(index) == name
                 })
-                .map(|index| symbols.entries.add(index))
+                .map(|index| Definition { module: self, entry: symbols.entries.add(index) })
         }
     }
 
-    /// The address of a function that this module exports.
-    pub fn function(&self, name: &CStr) -> Option<usize> {
-        // SAFETY: an entry of the module's table.
-        let value = unsafe { (*self.definition(name)?).st_value };
-        Some(self.bias.wrapping_add(value as usize))
-    }
-
-    /// Makes this module's definition of `name` stand for `address`, wherever the loader looks it up
-    /// from now on. False if it has none, or the system forbids the change.
+    /// Changes the references that the loader has already bound.
     ///
     /// # Safety
-    /// The function at `address` must be able to stand in, and no other thread may be running.
-    pub unsafe fn redefine(&self, name: &CStr, address: usize) -> bool {
-        self.definition(name).is_some_and(|place| {
-            // SAFETY: an entry of the module's table, and the caller's promise.
-            unsafe {
-                let st_info = (*place).st_info & 0xf0 | STT_FUNC;
-                let st_value = address.wrapping_sub(self.bias) as u64;
-                self.overwrite(place.cast_mut(), Elf64_Sym { st_info, st_value, ..*place })
-            }
-        })
-    }
-
-    /// Points the references that the loader has already bound to `from` at the new addresses.
-    ///
-    /// # Safety
-    /// As for [`Module::redefine`].
-    pub unsafe fn rebind(&self, from: &Module, functions: &[(&CStr, usize)]) {
+    /// Each new function must be able to stand in for the old one.
+    pub unsafe fn rebind(&self, functions: &[Replacement]) {
         let Some(symbols) = self.symbols() else { return };
-        for (table, bytes) in [(DT_RELA, DT_RELASZ), (DT_JMPREL, DT_PLTRELSZ)] {
-            let Some((table, bytes)) = self.table::<Elf64_Rela>(table).zip(self.entry(bytes))
-            else {
-                continue;
-            };
-            // SAFETY: the module's relocations, each with an index into its symbols and a place in
-            // its segments. The rest is the caller's promise.
-            unsafe {
-                for relocation in std::slice::from_raw_parts(table, bytes / size_of::<Elf64_Rela>())
-                {
-                    let place = self.bias.wrapping_add(relocation.r_offset as usize) as *mut usize;
-                    if let index @ 1.. = (relocation.r_info >> 32) as usize
-                        && place.is_aligned()
-                        && self.contains(place.addr())
-                        && from.contains(*place)
-                        && let Some(new) = functions.iter().find(|new| new.0 == symbols.name(index))
-                    {
-                        self.overwrite(place, new.1);
+        let tables = [(DT_RELA, DT_RELASZ), (DT_JMPREL, DT_PLTRELSZ)].into_iter();
+        // SAFETY: the module's relocations, each with an index into its symbols and a place in its
+        // segments. The rest is the caller's promise.
+        unsafe {
+            let relocations = tables.filter_map(|(table, bytes)| {
+                let count = self.entry(bytes)? / size_of::<Elf64_Rela>();
+                Some(std::slice::from_raw_parts(self.table::<Elf64_Rela>(table)?, count))
+            });
+            for relocation in relocations.flatten() {
+                let first = self.bias.wrapping_add(relocation.r_offset as usize) as *mut usize;
+                let index = (relocation.r_info >> 32) as usize;
+                if index == 0 || !first.is_aligned() || !self.contains(first.addr()) {
+                    continue;
+                }
+                // The executable's copy of a library's variable may hold pointers, but has no names.
+                let is_copy = relocation.r_info as u32 == R_X86_64_COPY;
+                let bytes =
+                    if is_copy { (*symbols.entries.add(index)).st_size as usize } else { 8 };
+                for place in (0..bytes / 8).map(|word| first.add(word)) {
+                    let is_meant = |function: &&Replacement| {
+                        function.old == *place && (is_copy || function.name == symbols.name(index))
+                    };
+                    if let Some(function) = functions.iter().find(is_meant) {
+                        self.overwrite(place, function.new);
                     }
                 }
             }
         }
     }
 
-    /// Writes to a place in this module, and leaves its pages protected as they were.
-    unsafe fn overwrite<T>(&self, place: *mut T, value: T) -> bool {
+    /// Writes to a place in this module, and leaves its page protected as it was.
+    unsafe fn overwrite(&self, place: *mut usize, value: usize) -> bool {
         let (address, page) = (place.addr(), sys::page_bytes() as usize);
         let floor = |address: usize| address / page * page;
         let Some((_, flags)) =
@@ -164,9 +157,8 @@ impl Module {
             .any(|(sealed, _)| (floor(sealed.start)..floor(sealed.end)).contains(&address));
         let is_writable = flags & libc::PF_W != 0 && !is_sealed;
         let usual = libc::PROT_READ | if flags & libc::PF_X != 0 { libc::PROT_EXEC } else { 0 };
-        let (start, bytes) = (floor(address), address + size_of::<T>() - floor(address));
-        // SAFETY: the pages are the module's, and lose no right that they had.
-        let protect = |rights| unsafe { libc::mprotect(start as *mut c_void, bytes, rights) == 0 };
+        // SAFETY: the page is the module's, and loses no right that it had.
+        let protect = |rights| unsafe { libc::mprotect(floor(address) as _, page, rights) == 0 };
         if !is_writable && !protect(usual | libc::PROT_WRITE) {
             return false;
         }
@@ -176,6 +168,28 @@ impl Module {
             protect(usual);
         }
         true
+    }
+}
+
+impl Definition<'_> {
+    /// `None` unless it is a plain function: an indirect one has only the address of its resolver.
+    pub fn address(&self) -> Option<usize> {
+        // SAFETY: an entry of the module's table.
+        let Elf64_Sym { st_info, st_value, .. } = unsafe { *self.entry };
+        (st_info & 15 == STT_FUNC).then_some(self.module.bias.wrapping_add(st_value as usize))
+    }
+
+    /// Makes it stand for `address`, wherever the loader looks it up from now on. False if the
+    /// system forbids the change.
+    ///
+    /// # Safety
+    /// The function at `address` must be able to stand in.
+    pub unsafe fn set(&self, address: usize) -> bool {
+        // SAFETY: an entry of the module's table, and the caller's promise.
+        unsafe {
+            let value = (&raw const (*self.entry).st_value).cast_mut().cast();
+            self.module.overwrite(value, address.wrapping_sub(self.module.bias))
+        }
     }
 }
 

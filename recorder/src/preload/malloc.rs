@@ -208,14 +208,15 @@ pub unsafe extern "C" fn free_aligned_sized(pointer: Pointer, _alignment: usize,
     unsafe { free(pointer) }
 }
 
-/// `call` resizes `old`, and returns what `realloc` would, with the size that was asked for.
+/// `call` resizes `old`, and returns what `realloc` would, with the size that was asked for, or
+/// with none if it left the block as it was.
 ///
 /// # Safety
 /// `old` must be a live block of the real allocator.
 #[inline(always)]
 pub unsafe fn reallocate(
     old: Pointer,
-    call: impl FnOnce(&Allocator) -> (Pointer, usize),
+    call: impl FnOnce(&Allocator) -> (Pointer, Option<usize>),
 ) -> Pointer {
     // SAFETY: the old block is inspected before the call, and the new one after.
     unsafe {
@@ -228,7 +229,7 @@ pub unsafe fn reallocate(
         let moving = heap.moving(block);
         let (new, size) = call(allocator);
         // With a size of zero, null means that the block was freed. Otherwise it is still live.
-        let is_gone = !new.is_null() || size == 0;
+        let is_gone = size.is_some_and(|size| !new.is_null() || size == 0);
         let heap = moving.finish(thread, is_gone);
         if let Some(chunk) = chunk.filter(|_| is_gone) {
             if new.is_null() {
@@ -237,7 +238,7 @@ pub unsafe fn reallocate(
                 chunk.was_moved(heap.session)
             }
         }
-        if !new.is_null() || size > 0 {
+        if let Some(size) = size.filter(|&size| !new.is_null() || size > 0) {
             record(&heap, allocator, new, size, Flags::REALLOC);
         }
         new
@@ -260,7 +261,7 @@ pub unsafe extern "C" fn realloc(old: Pointer, size: usize) -> Pointer {
             }
             return new;
         }
-        reallocate(old, |real| ((real.realloc)(old, size), size))
+        reallocate(old, |real| ((real.realloc)(old, size), Some(size)))
     }
 }
 

@@ -6,9 +6,11 @@ mod agent;
 mod bootstrap;
 mod endings;
 mod glibc;
+#[cfg(target_arch = "x86_64")]
 mod linked;
 mod malloc;
 mod next;
+#[cfg(target_arch = "x86_64")]
 mod side_doors;
 mod torch;
 
@@ -85,8 +87,11 @@ pub fn remark_on_allocator(session: &Session) {
     if let Some(allocator) = next::resolved().filter(|allocator| !allocator.is_glibc) {
         let mut text =
             format!("malloc comes from {}: its reserved total is unknown", allocator.library);
-        if side_doors::is_any_open() {
-            text += ", and calls to that library's own C++ new and delete, or mallocx, may not be recorded";
+        let unrecorded = Some("new, delete and other functions");
+        #[cfg(target_arch = "x86_64")]
+        let unrecorded = side_doors::unrecorded().unwrap_or(unrecorded);
+        if let Some(functions) = unrecorded {
+            text += &format!(", and calls to its own {functions} are not recorded");
         }
         session.note(None, Body::Remark { text });
     }

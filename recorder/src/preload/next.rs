@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::{glibc, side_doors};
+use super::glibc;
 use crate::sys::thread::Entered;
 use crate::sys::{self, next_function};
 
@@ -58,9 +58,11 @@ fn resolve() -> Option<&'static Allocator> {
     let found = sys::unnoticed(look_up)?;
     if found.is_glibc {
         glibc::begin();
-    } else if found.knows_sizes {
-        // SAFETY: this runs at the first allocation, or before it.
-        sys::unnoticed(|| unsafe { side_doors::close(&found) });
+    }
+    #[cfg(target_arch = "x86_64")]
+    if found.knows_sizes {
+        // SAFETY: this runs once, at the first allocation or in this library's constructor.
+        sys::unnoticed(|| unsafe { super::side_doors::close(&found) });
     }
     // SAFETY: only the thread that set `RESOLVING` gets here, and nobody reads before `READY`.
     unsafe { (*ALLOCATOR.0.get()).write(found) };

@@ -202,3 +202,20 @@ fn a_program_under_valgrind_is_unharmed() {
         .record("", valgrind, &["-q", "--fair-sched=yes", program.to_str().unwrap()])
         .exits(0);
 }
+
+#[test]
+fn a_sanitized_program_is_unharmed_and_its_trace_says_what_it_lacks() {
+    for name in ["address", "thread", "leak"] {
+        let program = compile_with("holders.c", name, &[&format!("-fsanitize={name}")]);
+        let run = |command: &mut Command| {
+            Outcome::of(command.arg("100").env("LSAN_OPTIONS", "detect_leaks=0"))
+        };
+        if run(&mut Command::new(&program)).code != Some(0) {
+            skipped(&format!("-fsanitize={name} does not work here"));
+            continue;
+        }
+        let scratch = Scratch::default();
+        run(scratch.recorder("").arg(&program)).exits(0);
+        scratch.poolscope("summary run").exits(0).remarks("whose heap cannot be recorded");
+    }
+}

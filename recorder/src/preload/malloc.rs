@@ -27,7 +27,7 @@ pub const MALLOC_ALIGNMENT: usize = 16;
 fn enter(thread: &Option<Entered>) -> Option<(&'static Allocator, Option<Heap<'_>>)> {
     let Some(thread) = thread else { return Some((next::resolved()?, None)) };
     let allocator = next::allocator(thread)?;
-    let heap = Heap::new(thread, HEAP).filter(|_| allocator.knows_sizes);
+    let heap = if allocator.knows_sizes { Heap::new(thread, HEAP) } else { None };
     if let Some(heap) = &heap
         && heap.session.tick()
         && allocator.is_glibc

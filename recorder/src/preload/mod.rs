@@ -32,22 +32,36 @@ pub fn has_started() -> bool {
     HAS_STARTED.load(Relaxed)
 }
 
-// The loader fills this in, or leaves it 0. A `dlsym` that fails would allocate in every program.
+// The loader fills these in, or leaves them 0. A `dlsym` that fails would allocate in every program.
 std::arch::global_asm!(
-    ".weak Py_GetVersion",
+    ".weak Py_GetVersion, __sanitizer_get_allocated_size",
     ".pushsection .data.rel.ro,\"aw\"",
     ".balign 8",
-    ".globl poolscope_python",
-    ".hidden poolscope_python",
+    ".globl poolscope_python, poolscope_sanitizer",
+    ".hidden poolscope_python, poolscope_sanitizer",
     "poolscope_python: .quad Py_GetVersion",
+    "poolscope_sanitizer: .quad __sanitizer_get_allocated_size",
     ".popsection",
 );
 
+unsafe extern "C" {
+    safe static poolscope_python: usize;
+    safe static poolscope_sanitizer: usize;
+}
+
 fn started_with_python() -> bool {
-    unsafe extern "C" {
-        safe static poolscope_python: usize;
-    }
     poolscope_python != 0
+}
+
+/// A sanitizer allocates before the libc functions that it stands in front of can be called.
+fn is_sanitized() -> bool {
+    poolscope_sanitizer != 0
+}
+
+/// AddressSanitizer would end a program that has any library in front of its own.
+#[unsafe(no_mangle)]
+extern "C" fn __asan_default_options() -> *const std::ffi::c_char {
+    c"verify_asan_link_order=0".as_ptr()
 }
 
 /// Hooks can run before this. It is here for what is unsafe to do inside one, and so that a program
@@ -84,7 +98,11 @@ pub fn describe_allocator() -> (&'static str, Option<u64>) {
 
 /// Says what the hooks cannot see of this process's allocator.
 pub fn remark_on_allocator(session: &Session) {
-    if let Some(allocator) = next::resolved().filter(|allocator| !allocator.is_glibc) {
+    if let Some(allocator) = next::resolved().filter(|allocator| !allocator.knows_sizes) {
+        let text =
+            format!("malloc comes from {}, whose heap cannot be recorded", allocator.library);
+        session.note(None, Body::Remark { text });
+    } else if let Some(allocator) = next::resolved().filter(|allocator| !allocator.is_glibc) {
         let mut text =
             format!("malloc comes from {}: its reserved total is unknown", allocator.library);
         let unrecorded = Some("new, delete and other functions");

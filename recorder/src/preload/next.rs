@@ -22,7 +22,7 @@ pub struct Allocator {
     pub memalign: unsafe extern "C" fn(usize, usize) -> Pointer,
     pub usable_size: unsafe extern "C" fn(Pointer) -> usize,
     pub is_glibc: bool,
-    /// `usable_size` understands this allocator's blocks. If not, the heap cannot be recorded.
+    /// `usable_size` understands this allocator's blocks, and it is no sanitizer's. If not, the heap cannot be recorded.
     pub knows_sizes: bool,
     /// The file that malloc is in, without its directory.
     pub library: &'static str,
@@ -55,7 +55,7 @@ pub fn allocator(_: &Entered) -> Option<&'static Allocator> {
 #[cold]
 fn resolve() -> Option<&'static Allocator> {
     STATE.compare_exchange(UNRESOLVED, RESOLVING, Relaxed, Relaxed).ok()?;
-    let found = sys::unnoticed(look_up)?;
+    let found = if super::is_sanitized() { look_up() } else { sys::unnoticed(look_up) }?;
     if found.is_glibc {
         glibc::begin();
     }
@@ -101,7 +101,7 @@ fn look_up() -> Option<Allocator> {
             memalign: next_function(c"memalign")?,
             usable_size: next_function(c"malloc_usable_size")?,
             is_glibc: library == library_of(c"gnu_get_libc_version") && !is_under_valgrind(),
-            knows_sizes: library == library_of(c"malloc_usable_size"),
+            knows_sizes: library == library_of(c"malloc_usable_size") && !super::is_sanitized(),
             library: path.rsplit('/').next().unwrap_or(path),
         })
     }

@@ -165,12 +165,18 @@ pub fn trimmed(value: f64, decimals: usize) -> String {
 
 fn three_digits(value: f64) -> String {
     let decimals = usize::from(value < 9.995) + usize::from(value < 99.95);
-    format!("{value:.decimals$}")
+    // Halves go up, as on the page.
+    format!("{:.decimals$}", value.next_up())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_half_is_rounded_up() {
+        assert_eq!([952 * 1024 + 512, 1152].map(size), ["953 KiB", "1.13 KiB"]);
+    }
 
     #[test]
     fn sizes_are_read_as_people_type_them() {

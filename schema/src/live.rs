@@ -151,7 +151,7 @@ impl LiveSet {
     }
 
     /// This state as the parts of a checkpoint: always at least one. Blocks that `listed` refuses
-    /// are summed by call site.
+    /// are summed by call site and class of size.
     pub fn checkpoint(
         &self,
         pool: PoolId,
@@ -161,11 +161,8 @@ impl LiveSet {
         let mut blocks = Vec::new();
         let mut sites: BTreeMap<_, SiteTotal> = BTreeMap::new();
         let mut add = |more: SiteTotal| {
-            let site = sites
-                .entry(more.stack)
-                .or_insert(SiteTotal { stack: more.stack, ..Default::default() });
-            site.blocks = site.blocks.saturating_add(more.blocks);
-            site.block_bytes = site.block_bytes.saturating_add(more.block_bytes);
+            let none = SiteTotal { stack: more.stack, ..Default::default() };
+            sites.entry((more.stack, more.size_class())).or_insert(none).add(more);
         };
         self.sites.iter().copied().for_each(&mut add);
         for block in self.blocks() {

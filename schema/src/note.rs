@@ -309,9 +309,24 @@ pub struct Segment {
 }
 
 /// The live blocks of one call site, summed.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SiteTotal {
     pub stack: Option<StackId>,
     pub blocks: u64,
     pub block_bytes: u64,
+}
+
+impl SiteTotal {
+    pub const SIZE_CLASSES: usize = 64;
+
+    /// The power of two that its blocks' sizes reach. A checkpoint keeps the classes apart, so that
+    /// a later free can be traced to few sites.
+    pub fn size_class(&self) -> usize {
+        (self.block_bytes / self.blocks.max(1)).max(1).ilog2() as usize
+    }
+
+    pub fn add(&mut self, more: SiteTotal) {
+        self.blocks = self.blocks.saturating_add(more.blocks);
+        self.block_bytes = self.block_bytes.saturating_add(more.block_bytes);
+    }
 }

@@ -22,7 +22,7 @@ pub const RESERVED_BYTES: u64 = 600 * MIB;
 pub struct Job {
     pub steps: u64,
     pub activations_bytes: u64,
-    /// Each step adds these: live data that is never freed, reserved memory, and device memory.
+    /// Each step adds these: live data that is never freed, reserved memory, and memory outside the pool.
     pub leak_bytes: u64,
     pub idle_bytes: u64,
     pub outside_bytes: u64,
@@ -32,6 +32,7 @@ pub struct Job {
     pub directory: &'static str,
     pub line_shift: u32,
     pub pool: &'static str,
+    pub executable: &'static str,
     pub host: &'static str,
     pub rank: Option<u32>,
     pub has_gap: bool,
@@ -51,6 +52,7 @@ impl Default for Job {
             directory: "/src",
             line_shift: 0,
             pool: "gpu:0",
+            executable: "",
             host: "node-a",
             rank: None,
             has_gap: false,
@@ -107,6 +109,7 @@ impl Job {
         out.note(Body::Process(Box::new(Process {
             run_id: "007".into(),
             command: ["python", "train.py", "--name", "a b"].map(String::from).into(),
+            executable: self.executable.into(),
             host: self.host.into(),
             pid: Some(4242),
             rank: self.rank,
@@ -137,8 +140,14 @@ impl Job {
             out.begin(1, "step", Some(step));
             let used_bytes = reserved_bytes + 300 * MIB + step * self.outside_bytes;
             let devices = vec![DeviceSample { index: 0, used_bytes, total_bytes: 4096 * MIB }];
-            let rss_bytes = Some(900 * MIB + step);
-            out.note(Body::Sample(Box::new(Sample { rss_bytes, devices, ..Default::default() })));
+            let rss_bytes = Some(900 * MIB + step * self.outside_bytes.max(1));
+            let machine_total_bytes = (self.pool == "heap").then_some(1 << 36);
+            out.note(Body::Sample(Box::new(Sample {
+                rss_bytes,
+                machine_total_bytes,
+                devices,
+                ..Default::default()
+            })));
             out.begin(2, "forward", None);
             random = random.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
             let jitter_bytes = (random >> 33) % (self.jitter_bytes + 1);

@@ -84,6 +84,7 @@ fn a_baseline_is_a_run_or_its_saved_summary() {
         check(&dir, &format!("main --baseline {baseline} --max-regression 0")).exits(0);
         check(&dir, &format!("heap.pscope --baseline {baseline}")).exits(1);
     }
+    check(&dir, "b.pscope --baseline main --max-regression 5").exits(2).remarks("with its unit");
     check(&dir, "b.pscope --baseline saved.json --step 3")
         .exits(2)
         .remarks("saved with no filters");

@@ -72,15 +72,41 @@ fn a_budgeted_run_has_the_same_counts_peak_and_holders() {
 #[test]
 fn live_blocks_that_do_not_fit_are_kept_as_totals_by_site() {
     let program = compile("holders.c");
-    let scratch =
-        record_within(1, "--stacks all", &[program.to_str().unwrap(), "600000", "300000"]);
-    let top = scratch.poolscope("top run --at end --json").exits(0);
-    let first = &top.json()["sites"][0];
-    assert_eq!(
-        (&first["frames"][0]["function"], number(&first["blocks"])),
-        (&"keep_small".into(), 300_000)
-    );
-    assert!(top.stderr.contains("budget"), "{}", top.stderr);
+    let top = |limit_mib| {
+        let command = [program.to_str().unwrap(), "1500000", "300000"];
+        let scratch = record_within(limit_mib, "--stacks all", &command);
+        let top = scratch.poolscope("top run --at end --json").exits(0);
+        let top = top.remarks("only as totals by call site").json();
+        let all: u64 = top["sites"].as_array().unwrap().iter().map(|s| number(&s["bytes"])).sum();
+        assert_eq!(all, number(&top["allocated_bytes"]));
+        assert_eq!(top["sites"][0]["frames"][0]["function"], "keep_small");
+        top
+    };
+    // With room for the youngest blocks, every free finds its own.
+    let roomy = top(4);
+    assert!(roomy["sites"][0]["blocks"] == 300_000 && roomy["estimated"] == false, "{roomy}");
+    // Without, the churn's frees of that size might be keep_small's.
+    let tight = top(1);
+    let (bytes, error) = (number(&tight["sites"][0]["bytes"]), &tight["sites"][0]["error_bytes"]);
+    // There is none if the last rewrite left no events.
+    let error = error.as_u64().unwrap_or(0);
+    assert!(bytes.abs_diff(number(&roomy["sites"][0]["bytes"])) <= error && error < bytes / 100);
+    assert_eq!(tight["estimated"], error > 0);
+}
+
+#[test]
+fn frees_of_blocks_kept_as_totals_are_charged_to_their_site() {
+    let program = compile("cache.c");
+    let command = [program.to_str().unwrap(), "600000"];
+    let [whole, budgeted] = [1000, 1].map(|mib| record_within(mib, "--stacks all", &command));
+    assert_eq!(sites(&budgeted, "end"), sites(&whole, "end"));
+    budgeted.poolscope("top run --at end").exits(0).remarks("only as totals by call site");
+
+    let trend = budgeted.poolscope("trend run -o trend.svg --json").exits(0).json();
+    let early = format!("top run --at {}us", trend["series"]["rows"][0]["time_us"]);
+    budgeted.poolscope(&early).exits(2).remarks("only an outline");
+    let picture = std::fs::read_to_string(budgeted.path().join("trend.svg")).unwrap();
+    assert!(picture.contains("Only an outline was kept"));
 }
 
 #[test]

@@ -84,6 +84,8 @@ fn the_end_shows_what_was_never_freed_and_since_what_grew() {
     assert_eq!(report["sites"][0]["before_bytes"], 100);
     assert_eq!(pairs(&report["since"]["shrunk"]), json!([["load (train.py:3)", 5000]]));
     assert_eq!(rows(&directory, "--since loaded --at step:2"), json!([["log (train.py:31)", 200]]));
+    top(&directory, "--since start").exits(0).remarks("`--at peak` shows it");
+    assert!(!top(&directory, "--since start --at end").stderr.contains("--at peak"));
     top(&directory, "--since end --at loaded").exits(2).remarks("earlier moment");
 }
 

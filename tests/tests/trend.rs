@@ -77,6 +77,30 @@ fn a_leak_gets_its_slope_its_site_and_the_time_to_the_limit() {
 }
 
 #[test]
+fn a_run_that_ran_out_is_not_told_how_long_it_has() {
+    let trend = trend_of(Job { leak_bytes: MIB, fails: true, ..Job::default() }, &[]);
+    assert!(trend["verdict"] == "MONOTONIC_GROWTH" && trend["limit"]["points_left"].is_null());
+    assert!(trend["advice"].to_string().contains("did run out of memory"), "{}", trend["advice"]);
+}
+
+#[test]
+fn growth_where_python_keeps_small_objects_is_named_and_passes_no_gate() {
+    let dir = tempdir().unwrap();
+    let job = Job { pool: "heap", outside_bytes: 8 * MIB, ..Job::default() };
+    Job { executable: "/usr/bin/python3", ..job.clone() }.write(dir.path().join("py.pscope"));
+    job.write(dir.path().join("c.pscope"));
+    for (name, is_python) in [("py.pscope", true), ("c.pscope", false)] {
+        let text = poolscope(&dir, ["trend", name]).exits(0).stdout;
+        assert_eq!(text.contains("PYTHONMALLOC=malloc"), is_python, "{text}");
+        assert!(
+            text.replace("\n  ", " ").contains("at 8.00 MiB a step RSS then reaches"),
+            "{text}"
+        );
+        poolscope(&dir, ["check", name, "--max-growth", "0"]).exits(is_python.into());
+    }
+}
+
+#[test]
 fn a_leak_that_noisy_peaks_hide_shows_in_the_troughs() {
     let trend = trend_of(Job { leak_bytes: 512, jitter_bytes: 200 * MIB, ..Job::default() }, &[]);
     assert_eq!(trend["verdict"], "MONOTONIC_GROWTH");
@@ -250,7 +274,7 @@ fn a_leak_beside_a_larger_flat_pool_is_named() {
     assert_eq!(flat["other_growing_pools"], json!(["cpu"]));
     let named = "Another pool, cpu, is growing by 1.00 MiB a step: see `--pool cpu`.";
     assert_eq!(flat["advice"][0], named);
-    assert!(!flat["advice"].to_string().contains("no leak to fix."));
+    assert!(!flat["advice"].to_string().contains("No leak was seen."));
     assert_eq!(ask("--pool cpu-shared --json").json()["other_growing_pools"], json!([]));
     run(&directory, "check t.pscope --max-growth 10MiB").exits(1);
 

@@ -8,7 +8,7 @@ use poolscope_schema::note::CheckpointReason;
 use poolscope_schema::{Columns, Event, Kind, PoolId};
 use serde::Serialize;
 
-use super::state::sum;
+use super::state::{only_outline, sum};
 use crate::trace::{Span, Trace};
 use crate::units::{self, ParseError};
 use crate::{Error, Result};
@@ -132,7 +132,16 @@ impl Moment {
                 Err(lacks(self.to_string(), &help))
             }
             Moment::TimeUs(_) if !trace.has(Columns::TIME) => Err(lacks("times".into(), OTHERS)),
-            Moment::TimeUs(time_us) => Ok(first_seq_after(trace, *time_us)),
+            Moment::TimeUs(time_us) => {
+                let outlines = trace.pieces().iter().filter(|piece| piece.is_outline);
+                match outlines
+                    .filter_map(|piece| piece.time_us)
+                    .any(|(from, to)| (from..to).contains(time_us))
+                {
+                    true => Err(only_outline(trace, pool, &format!("at {self}"))),
+                    false => Ok(first_seq_after(trace, *time_us)),
+                }
+            }
             Moment::Step(step) => {
                 let span = meta.spans.iter().rfind(|span| span.step == Some(*step));
                 let steps = || meta.spans.iter().filter_map(|span| span.step);

@@ -180,7 +180,7 @@ pub struct Interest {
     has_something_to_show: bool,
     /// `None` unless memory ran out. An unknown time is the latest.
     earliness: Option<Reverse<u64>>,
-    failed: bool,
+    pub failed: bool,
     weight: Option<Weight>,
     rss_bytes: Option<u64>,
 }

@@ -69,6 +69,11 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
     };
     let top = context.with_progress("Following blocks", |_| Top::of(&trace, pool, &request))?;
     top.remarks.iter().for_each(|remark| context.remark(remark));
+    if args.at.is_none() && top.misses_growth(&trace, pool) {
+        context.remark(
+            "most of what grew was freed before the end, as in a clean-up; `--at peak` shows it",
+        );
+    }
     if args.json {
         return context.print_json(&top);
     }

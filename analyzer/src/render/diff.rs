@@ -108,7 +108,7 @@ fn sites(holders: &Holders) -> Table {
         let is_noise =
             site.error_bytes.is_some_and(|error| site.change_bytes.abs() < 2 * i128::from(error));
         let note = match &site.before_name {
-            _ if is_noise => "within sampling error".to_owned(),
+            _ if is_noise => "within the estimates' error".to_owned(),
             None => "new".to_owned(),
             Some(_) if site.after_blocks == 0 => "gone".to_owned(),
             Some(name) if *name != site.name => format!("was {}", text::shorten(name, 50)),
@@ -129,8 +129,11 @@ fn sites(holders: &Holders) -> Table {
     let explained: i128 = holders.sites.iter().map(|site| site.change_bytes).sum();
     let rest = holders.live_bytes.change.unwrap_or(0) - explained - holders.other_change_bytes;
     let others = units::counted(holders.other_sites as u64, "other site");
-    let unknown =
-        if holders.estimated { "(sampling error)" } else { "(blocks that were not recorded)" };
+    let unknown = if holders.estimated {
+        "(error of the estimates)"
+    } else {
+        "(blocks that were not recorded)"
+    };
     for (name, bytes, shown) in [
         (&others[..], holders.other_change_bytes, holders.other_sites > 0),
         (unknown, rest, rest != 0),

@@ -43,7 +43,14 @@ pub fn text(top: &Top, depth: Depth) -> String {
         let _ = write!(out, "\nShrank most:\n{}", table(top, rows, "-", Depth::Callers(0)));
     }
     if top.estimated && !top.sites.is_empty() {
-        out += "\n~ marks an unbiased estimate from sampled stacks; ± is one standard error.\n";
+        out += match top.sampled {
+            true => {
+                "\n~ marks an unbiased estimate from sampled stacks; ± is one standard error.\n"
+            }
+            false => {
+                "\n~ marks an estimate from a budget's totals; ± is about how far it can be off.\n"
+            }
+        };
     }
     out
 }

@@ -78,9 +78,13 @@ impl FromStr for Tolerance {
                 Some(percent) => {
                     percent.ok().filter(|p| (0.0..1e9).contains(p)).map(Tolerance::Percent)
                 }
+                // A bare number is more likely a share that lost its sign than a few bytes.
+                None if text.trim().parse::<f64>().is_ok_and(|number| number != 0.0) => None,
                 None => units::parse_size(text).ok().map(Tolerance::Bytes),
             };
-        tolerance.ok_or(ParseError { expected: "a share such as 5%, or a size such as 10MiB" })
+        tolerance.ok_or(ParseError {
+            expected: "a share such as 5%, or a size with its unit, such as 10MiB",
+        })
     }
 }
 
@@ -268,6 +272,10 @@ fn growth(trace: &Trace, pool: Option<PoolId>, filter: &Filter, limit: u64) -> F
         Course::Growing | Course::Unclear => (Outcome::Passed, rise(shape.slope)),
         Course::Level | Course::LevelledOff => (Outcome::Passed, 0),
     };
+    if outcome == Outcome::Passed && trend.may_leak_small_objects() {
+        let detail = "RSS keeps growing where Python keeps its small objects; record with PYTHONMALLOC=malloc";
+        return Finding { outcome: Outcome::Unknown, detail: Some(detail.to_owned()), ..finding };
+    }
     Finding { outcome, value: Some(value), ..finding }
 }
 

@@ -27,7 +27,7 @@ pub struct Stacked {
     pub time_us: Vec<Option<u64>>,
     /// Each site's name and its bytes at each instant, from the bottom up. The last may sum the others.
     pub sites: Vec<(String, Vec<u64>)>,
-    /// Stacks were sampled.
+    /// As [`Weights::is_estimated`].
     pub estimated: bool,
 }
 
@@ -88,7 +88,7 @@ impl<'a> Stacker<'a> {
         }
         self.stacked.seq.push(seq);
         self.stacked.time_us.push(self.trace.time_of(seq));
-        self.stacked.estimated = weights.is_estimated();
+        self.stacked.estimated |= weights.is_estimated();
         self.instants.push((by_site, unknown));
         self.to_skip = state.blocks.len() / BLOCKS_PER_INSTANT;
     }

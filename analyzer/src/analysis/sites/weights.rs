@@ -6,10 +6,10 @@
 use std::cmp::Reverse;
 
 use foldhash::HashMap;
-use poolscope_schema::note::{Block, SiteTotal, StackMode};
+use poolscope_schema::note::{Block, StackMode};
 use poolscope_schema::{PoolId, StackId};
 
-use crate::analysis::state::PoolState;
+use crate::analysis::state::{PoolState, Remainder};
 use crate::trace::Trace;
 
 /// An amount of memory, exact or estimated.
@@ -110,8 +110,14 @@ impl Weights {
     }
 
     /// Sampled blocks whose own sizes are gone are weighted by their mean size.
-    pub fn add_total(&mut self, total: &SiteTotal) {
-        self.add(total.stack, Weight::exact(total.blocks, total.block_bytes));
+    pub fn add_total(&mut self, Remainder { left, doubt_bytes, .. }: &Remainder) {
+        if left.blocks > 0 {
+            let variance = (*doubt_bytes as f64).powi(2);
+            self.add(
+                left.stack,
+                Weight { variance, ..Weight::exact(left.blocks, left.block_bytes) },
+            );
+        }
     }
 
     #[inline]
@@ -127,7 +133,8 @@ impl Weights {
             weight.unseen_blocks = blocks * others;
             weight.unseen_bytes = bytes * others;
             weight.rounding_bytes *= others + 1.0;
-            weight.variance = bytes * mean_bytes * others * (others + 1.0);
+            weight.variance *= (others + 1.0).powi(2);
+            weight.variance += bytes * mean_bytes * others * (others + 1.0);
         }
         self.by_stack.entry(stack).or_default().merge(&weight);
     }
@@ -138,8 +145,13 @@ impl Weights {
         }
     }
 
-    pub fn is_estimated(&self) -> bool {
+    pub fn is_sampled(&self) -> bool {
         self.interval_bytes.is_some()
+    }
+
+    /// Stacks were sampled, or some frees could not be traced to their sites.
+    pub fn is_estimated(&self) -> bool {
+        self.is_sampled() || self.by_stack.values().any(|weight| weight.variance > 0.0)
     }
 
     pub fn get(&self, stack: Option<StackId>) -> Weight {

@@ -5,6 +5,7 @@ use std::fmt;
 use poolscope_schema::note::Basis;
 
 use super::held::{Census, Held};
+use super::remainder::bytes_left;
 use super::{PoolState, overlap, sum};
 use crate::trace::Trace;
 use crate::units::{count, counted, size};
@@ -31,6 +32,8 @@ pub enum Caveat {
         blocks: u64,
         bytes: u64,
         freed_bytes: u64,
+        /// It is not known at which sites.
+        is_shared: bool,
     },
     Unaddressed {
         allocations: u64,
@@ -75,7 +78,7 @@ impl fmt::Display for Caveat {
             Caveat::SinceStart => {
                 write!(f, "blocks allocated before recording began are neither listed nor counted")
             }
-            Caveat::SiteTotals { blocks, bytes, freed_bytes } => {
+            Caveat::SiteTotals { blocks, bytes, freed_bytes, is_shared } => {
                 write!(
                     f,
                     "the size budget kept {} ({}) only as totals by call site",
@@ -84,7 +87,10 @@ impl fmt::Display for Caveat {
                 )?;
                 if freed_bytes > 0 {
                     let freed = size(freed_bytes);
-                    write!(f, "; up to {freed} of that has since been freed, at unknown sites")?;
+                    write!(f, "; {freed} of that has since been freed")?;
+                }
+                if is_shared {
+                    write!(f, ", which is shared among the sites that have blocks of those sizes")?;
                 }
                 Ok(())
             }
@@ -127,9 +133,11 @@ pub(super) fn account(trace: &Trace, held: &Held, census: Census, state: &mut Po
     if !held.site_totals.is_empty() {
         let bytes = sum(held.site_totals.iter().map(|site| site.block_bytes));
         let blocks = sum(held.site_totals.iter().map(|site| site.blocks));
-        let freed_bytes = held.unmatched_frees.block_bytes.min(bytes);
-        listed_bytes = listed_bytes.saturating_add(bytes - freed_bytes);
-        caveats.push(Caveat::SiteTotals { blocks, bytes, freed_bytes });
+        let left_bytes = bytes_left(&state.site_totals);
+        listed_bytes = listed_bytes.saturating_add(left_bytes);
+        let is_shared = state.site_totals.iter().any(|site| site.doubt_bytes > 0);
+        let freed_bytes = bytes.saturating_sub(left_bytes);
+        caveats.push(Caveat::SiteTotals { blocks, bytes, freed_bytes, is_shared });
     }
 
     let basis = trace.meta().pool(state.pool).map(|pool| pool.basis);

@@ -6,12 +6,12 @@
 
 use std::ops::ControlFlow;
 
+use poolscope_schema::note::SiteTotal;
 use poolscope_schema::{Batch, Event, Flags, Kind, PoolId, Shape};
 
 use super::addresses::AddressSet;
 use super::held::Held;
 use super::stretch::{Action, Steps, Stretch};
-use super::sum;
 use super::survivors::Survivors;
 use crate::scan::take_turns;
 use crate::trace::Trace;
@@ -74,9 +74,11 @@ impl Held {
     #[cold]
     fn note_mismatch(&mut self, shape: &Shape) {
         if shape.kind == Kind::Free && !shape.flags.has(Flags::UNCOUNTED) {
-            let unmatched = &mut self.unmatched_frees;
-            unmatched.blocks += 1;
-            unmatched.block_bytes = sum([unmatched.block_bytes, shape.block_bytes]);
+            self.unmatched_frees.add(SiteTotal {
+                stack: None,
+                blocks: 1,
+                block_bytes: shape.block_bytes,
+            });
         }
     }
 

@@ -5,6 +5,7 @@ use poolscope_schema::note::{Block, Checkpoint, SiteTotal};
 use poolscope_schema::{Flags, PoolId};
 use rayon::prelude::*;
 
+use super::remainder::ByClass;
 use super::sum;
 use crate::trace::{CheckpointRef, Trace};
 
@@ -20,7 +21,7 @@ pub(super) struct Held {
     pub segments: LiveSet,
     pub site_totals: Vec<SiteTotal>,
     /// As [`LiveSet::unmatched_frees`].
-    pub unmatched_frees: SiteTotal,
+    pub unmatched_frees: ByClass,
     /// How many allocations had an address, and how many had none.
     pub addressed: u64,
     pub unaddressed: u64,

@@ -10,6 +10,7 @@ mod follow;
 mod held;
 mod layout;
 mod pins;
+mod remainder;
 mod selection;
 mod stretch;
 mod survivors;
@@ -19,17 +20,18 @@ mod tests;
 use std::ops::Range;
 
 use poolscope_schema::chunk::{ChunkDecoder, Curve};
-use poolscope_schema::note::{Block, CheckpointReason, Segment, SiteTotal};
+use poolscope_schema::note::{Block, CheckpointReason, Segment};
 use poolscope_schema::{Columns, Flags, Kind, PoolId, Totals};
 
 pub use caveat::Caveat;
 use held::{Census, Held};
 pub use layout::{BlockState, Extent, Layout, SegmentLayout};
 pub use pins::Pin;
+pub use remainder::Remainder;
 pub use selection::Selection;
 
 use crate::trace::{CheckpointRef, Trace};
-use crate::{Error, Result};
+use crate::{Error, Result, units};
 
 /// One pool, just before the event [`PoolState::seq`].
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -43,7 +45,7 @@ pub struct PoolState {
     /// By address. `None` if the trace does not say what the pool holds from the system.
     pub segments: Option<Vec<Segment>>,
     /// Blocks that a checkpoint had no room to list.
-    pub site_totals: Vec<SiteTotal>,
+    pub site_totals: Vec<Remainder>,
     /// Active bytes that neither `blocks` nor `site_totals` account for.
     pub unlisted_bytes: u64,
     pub caveats: Vec<Caveat>,
@@ -143,7 +145,7 @@ impl<'a> States<'a> {
             held = Some(listed);
         }
 
-        held.ok_or_else(|| self.only_outline(seq))
+        held.ok_or_else(|| only_outline(trace, pool, &format!("before event {seq}")))
     }
 
     fn checkpoints(&self) -> impl DoubleEndedIterator<Item = &'a CheckpointRef> + use<'a> {
@@ -160,24 +162,6 @@ impl<'a> States<'a> {
             .map_or(0, |piece| piece.seqs.end.min(seq))
     }
 
-    fn only_outline(&self, seq: u64) -> Error {
-        let kept = |reason| self.checkpoints().any(|checkpoint| checkpoint.reason == reason);
-        let mut moments = String::new();
-        for (reason, name) in
-            [(CheckpointReason::Peak, "`--at peak`, "), (CheckpointReason::Failure, "`--at oom`, ")]
-        {
-            moments += if kept(reason) { name } else { "" };
-        }
-        let detail = self.trace.detail_begins().unwrap_or(0);
-        Error::lacks(
-            self.trace.path(),
-            format!("list of the blocks before event {seq}: its size budget kept only an outline"),
-            format!(
-                "use {moments}a moment from event {detail} on, or record with a larger --max-size"
-            ),
-        )
-    }
-
     fn describe_listed(&self, held: Held) -> Result<PoolState> {
         let census = held.blocks.iter().map(Census::of).fold(Census::default(), Census::and);
         self.describe(held, census)
@@ -192,7 +176,8 @@ impl<'a> States<'a> {
                  snapshot, a newer profiler trace, or `poolscope record`",
             ));
         }
-        let site_bytes = sum(held.site_totals.iter().map(|site| site.block_bytes));
+        let site_totals = remainder::remainders(&held.site_totals, &held.unmatched_frees);
+        let site_bytes = remainder::bytes_left(&site_totals);
         let segments: Vec<Segment> = held.segments.segments().copied().collect();
         let reserved_bytes = sum(segments.iter().map(|segment| segment.size_bytes));
         let totals = totals_before(self.trace, self.pool, held.seq).unwrap_or_else(|| Totals {
@@ -212,11 +197,33 @@ impl<'a> States<'a> {
             seq: held.seq,
             totals,
             segments: knows_segments.then_some(segments),
+            site_totals,
             ..Default::default()
         };
         caveat::account(self.trace, &held, census, &mut state);
-        Ok(PoolState { blocks: held.blocks, site_totals: held.site_totals, ..state })
+        Ok(PoolState { blocks: held.blocks, ..state })
     }
+}
+
+/// The refusal of a moment whose events a budget took. `when` is such as `before event 12`.
+pub fn only_outline(trace: &Trace, pool: PoolId, when: &str) -> Error {
+    let kept = |reason| trace.checkpoints().iter().any(|c| (c.pool, c.reason) == (pool, reason));
+    let mut moments = String::new();
+    for (reason, name) in
+        [(CheckpointReason::Peak, "`--at peak`, "), (CheckpointReason::Failure, "`--at oom`, ")]
+    {
+        moments += if kept(reason) { name } else { "" };
+    }
+    let detail = trace.detail_begins().unwrap_or(0);
+    let time = trace.time_of(detail).map(|us| format!(" (after {})", units::duration(us)));
+    Error::lacks(
+        trace.path(),
+        format!("list of the blocks {when}: its size budget kept only an outline"),
+        format!(
+            "use {moments}a moment from event {detail} on{}, or record with a larger --max-size",
+            time.unwrap_or_default()
+        ),
+    )
 }
 
 /// The pool's totals just before `seq`; `None` inside an outline.

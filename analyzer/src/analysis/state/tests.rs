@@ -4,6 +4,7 @@ use std::path::Path;
 
 use poolscope_schema::chunk::BatchBuilder;
 use poolscope_schema::live::LiveSet;
+use poolscope_schema::note::SiteTotal;
 use poolscope_schema::note::{Checkpoint, Gap, Pool};
 use poolscope_schema::{Body, Event, Note, Shape, StackId, Summary, TraceWriter};
 use proptest::prelude::*;
@@ -112,7 +113,7 @@ proptest! {
             held.follow(&trace, POOL, stop);
             prop_assert_eq!(&held.blocks, &blocks);
             prop_assert!(held.segments.segments().eq(live.segments()));
-            prop_assert_eq!(held.unmatched_frees, live.unmatched_frees());
+            prop_assert_eq!(held.unmatched_frees.total(), live.unmatched_frees());
             prop_assert_eq!(totals_before(&trace, POOL, stop), Some(totals));
 
             let segments: Vec<Segment> = live.segments().copied().collect();
@@ -203,7 +204,10 @@ fn an_outline_answers_only_at_its_checkpoints() {
     let at_peak = PoolState::at(&trace, POOL, 3).unwrap();
     assert_eq!((at_peak.totals.allocated_bytes, at_peak.caveats), (70, vec![]));
     let at_end = PoolState::at(&trace, POOL, 5).unwrap();
-    assert_eq!(at_end.caveats, [Caveat::SiteTotals { blocks: 1, bytes: 10, freed_bytes: 10 }]);
+    assert_eq!(
+        at_end.caveats,
+        [Caveat::SiteTotals { blocks: 1, bytes: 10, freed_bytes: 10, is_shared: false }]
+    );
     assert_eq!(at_end.blocks, [block(32, 20)]);
 }
 

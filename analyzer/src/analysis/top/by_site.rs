@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 
+use foldhash::HashSet;
 use poolscope_schema::note::Block;
 use poolscope_schema::{PoolId, StackId};
 
@@ -52,6 +53,7 @@ pub(super) fn rank(
     };
     Ranking {
         estimated: both.is_estimated(),
+        sampled: both.is_sampled(),
         remarks: stacks.remarks().to_vec(),
         ..Ranking::of(tallies.collect(), request, describe)
     }
@@ -68,9 +70,9 @@ fn differing(trace: &Trace, pool: PoolId, [before, after]: [&Live; 2]) -> Weight
         };
         let own = live.drawn.iter().filter(|block| !is_shared(block));
         own.for_each(|block| weights.add_block(block));
-        if live.site_totals != other.site_totals {
-            live.site_totals.iter().for_each(|total| weights.add_total(total));
-        }
+        let unchanged: HashSet<_> = other.site_totals.iter().collect();
+        let changed = live.site_totals.iter().filter(|total| !unchanged.contains(total));
+        changed.for_each(|total| weights.add_total(total));
     }
     weights
 }

@@ -1,7 +1,7 @@
 //! The selected, allocated blocks of one moment, summed as they are found.
 
 use foldhash::HashMap;
-use poolscope_schema::note::{Block, SiteTotal};
+use poolscope_schema::note::Block;
 use poolscope_schema::{Flags, PoolId};
 
 use super::by_property::Key;
@@ -9,7 +9,7 @@ use super::{By, Request};
 use crate::Result;
 use crate::analysis::phases::SpanIndex;
 use crate::analysis::sites::{Weight, Weights};
-use crate::analysis::state::{Caveat, PoolState, States, sum};
+use crate::analysis::state::{PoolState, Remainder, States, sum};
 use crate::trace::Trace;
 
 #[derive(Default)]
@@ -23,7 +23,7 @@ pub(super) struct Live {
     pub lacks_recorded_stacks: bool,
     /// Where sampled stacks are compared, the blocks that have one, by address.
     pub drawn: Vec<Block>,
-    pub site_totals: Vec<SiteTotal>,
+    pub site_totals: Vec<Remainder>,
 }
 
 impl Live {
@@ -51,7 +51,7 @@ impl Live {
             }
             live.by_stack.add_block(block);
             live.lacks_recorded_stacks |= block.stack.is_none() && block.seq.is_some();
-            if request.since.is_some() && live.by_stack.is_estimated() && block.stack.is_some() {
+            if request.since.is_some() && live.by_stack.is_sampled() && block.stack.is_some() {
                 live.drawn.push(*block);
             }
         };
@@ -81,17 +81,12 @@ impl Live {
     }
 
     fn add_site_totals(&mut self, state: &PoolState) {
-        for total in &state.site_totals {
-            self.count(total.blocks, total.block_bytes);
-            self.by_stack.add_total(total);
-            let weight = Weight::exact(total.blocks, total.block_bytes);
-            self.by_key.entry(Key::SiteTotal).or_default().merge(&weight);
+        for remainder in &state.site_totals {
+            let (blocks, bytes) = (remainder.left.blocks, remainder.left.block_bytes);
+            self.count(blocks, bytes);
+            self.by_stack.add_total(remainder);
+            self.by_key.entry(Key::SiteTotal).or_default().merge(&Weight::exact(blocks, bytes));
         }
         self.site_totals.clone_from(&state.site_totals);
-        for caveat in &state.caveats {
-            if let Caveat::SiteTotals { freed_bytes, .. } = caveat {
-                self.bytes = self.bytes.saturating_sub(*freed_bytes);
-            }
-        }
     }
 }

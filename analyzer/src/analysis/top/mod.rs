@@ -65,8 +65,10 @@ pub struct Top {
     pub live_blocks: u64,
     /// Active bytes in blocks whose allocation the trace does not hold.
     pub unlisted_bytes: u64,
-    /// The rows rest on sampled stacks.
+    /// The rows rest on sampled stacks, or on a budget's totals by call site.
     pub estimated: bool,
+    #[serde(skip)]
+    pub sampled: bool,
     pub since: Option<Since>,
     /// Largest first. With `since`, those that grew, and their `bytes` are the growth.
     pub sites: Vec<Row>,
@@ -128,6 +130,7 @@ struct Ranking {
     other_sites: usize,
     other_bytes: u64,
     estimated: bool,
+    sampled: bool,
     remarks: Vec<String>,
 }
 
@@ -218,6 +221,7 @@ impl Top {
             live_blocks: after.blocks,
             unlisted_bytes: state.unlisted_bytes,
             estimated: ranking.estimated,
+            sampled: ranking.sampled,
             since: since.zip(earlier).map(|(at, earlier)| Since {
                 at,
                 allocated_bytes: earlier.totals.allocated_bytes,
@@ -229,6 +233,16 @@ impl Top {
             other_sites: ranking.other_sites,
             other_bytes: ranking.other_bytes,
             remarks,
+        })
+    }
+
+    /// True if the pool's peak lies between the two moments, and most of the rise to it is gone.
+    pub fn misses_growth(&self, trace: &Trace, pool: PoolId) -> bool {
+        let peak = trace.pool_summary(pool).map(|own| own.peak_allocated);
+        self.since.as_ref().zip(peak).is_some_and(|(since, peak)| {
+            let rise = |bytes: u64| bytes.saturating_sub(since.allocated_bytes);
+            (since.at.next_seq..self.at.next_seq).contains(&peak.seq)
+                && rise(self.allocated_bytes) < rise(peak.bytes) / 2
         })
     }
 }

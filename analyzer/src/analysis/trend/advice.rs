@@ -1,6 +1,6 @@
 //! What to do next, written from a report's own figures.
 
-use super::{Course, Rule, Trend, Verdict};
+use super::{Course, Footprint, Row, Rule, Trend, Verdict};
 use crate::analysis::is_gpu;
 use crate::units::{self, size};
 
@@ -30,11 +30,18 @@ pub(super) fn advise(trend: &Trend) -> Vec<String> {
         });
         return advice;
     };
+    if trend.may_leak_small_objects() {
+        advice.push(
+            "Record again with `PYTHONMALLOC=malloc`. RSS keeps growing outside the heap, where \
+             Python keeps its objects of up to 512 bytes, so a leak of those would look like this."
+                .into(),
+        );
+    }
     match trend.default_verdict {
         Verdict::MonotonicGrowth => growth(trend, &mut advice),
         Verdict::PossibleAllocatorRetention => retention(trend, &mut advice),
         Verdict::StablePlateau => advice.push(format!(
-            "There is no leak to fix{}. Allow for the highest peak, {}. A leak slower than {} could \
+            "No leak was seen{}. Allow for the highest peak, {}. A leak slower than {} could \
              still hide in the noise; a longer run would lower that bound.",
             if trend.other_growing_pools.is_empty() { "" } else { " in the pool that was judged" },
             size(trend.metrics.highest_bytes),
@@ -59,6 +66,9 @@ pub(super) fn advise(trend: &Trend) -> Vec<String> {
             row.label
         ));
     }
+    if trend.series.ran_out {
+        advice.push("This run did run out of memory: `poolscope why` tells how.".into());
+    }
     if let Some(limit) = &trend.limit {
         let can_be_timed = limit.time_left_us.is_some() || point != "window";
         let (bytes, used) = (size(limit.limit_bytes), limit.used_bytes);
@@ -69,8 +79,13 @@ pub(super) fn advise(trend: &Trend) -> Vec<String> {
                 }
                 time => time.unwrap_or_else(|| units::counted(points, point)),
             };
+            let is_faster = |own: &&Footprint| own.still_growing && own.shape.slope > shape.slope;
+            let (what, pace) = match trend.footprint.as_ref().filter(is_faster) {
+                Some(own) => (own.measure, trend.pace(own.shape.slope)),
+                None => ("it", "this rate".to_owned()),
+            };
             advice.push(format!(
-                "Until it is fixed, restart within {left}: at this rate it then reaches {bytes}."
+                "Until it is fixed, restart within {left}: at {pace} {what} then reaches {bytes}."
             ));
         } else if used >= limit.limit_bytes / 10 * 9 {
             let share = units::percent(used as f64 / limit.limit_bytes.max(1) as f64);
@@ -87,14 +102,20 @@ pub(super) fn other_pool(other: &Trend) -> Option<String> {
 }
 
 fn growth(trend: &Trend, advice: &mut Vec<String>) {
+    let is_outlined = trend.series.rows.iter().any(Row::is_outlined);
     advice.push(match (trend.sites.first(), &trend.series.pool) {
         (Some(site), _) => format!(
-            "Start at {}: it holds {}{} more than after warm-up. Find what keeps those blocks.",
+            "Start at {}: it holds {}{} more than {}. Find what keeps those blocks.",
             site.name,
             if site.error_bytes.is_some() { "about " } else { "" },
-            size(site.bytes)
+            size(site.bytes),
+            if is_outlined {
+                "early in the stretch that still has events"
+            } else {
+                "after warm-up"
+            },
         ),
-        (None, Some(_)) if trend.series.rows.iter().any(|row| row.level.outlined) => {
+        (None, Some(_)) if is_outlined => {
             "The disk budget left too few events to say which call sites grew. `poolscope top` \
              shows who holds the most; a larger `--max-size` keeps more."
                 .into()
@@ -106,6 +127,17 @@ fn growth(trend: &Trend, advice: &mut Vec<String>) {
                          `poolscope record`, and `trend` will name the call sites that grew."
             .into(),
     });
+    if let Some(split) = trend.split
+        && let Some(footprint) = trend.footprint.as_ref().filter(|own| own.measure != "reserved")
+        && let Some(outside) =
+            split.outside_bytes.filter(|&bytes| bytes / 2 > split.live_bytes.max(0))
+    {
+        advice.push(format!(
+            "{} grew by {} outside this pool, far more than its live data did.",
+            footprint.measure,
+            size(outside.unsigned_abs())
+        ));
+    }
     if let Some(split) = trend.split
         && let Some(idle) = split.idle_bytes.filter(|&idle| idle / 2 > split.live_bytes.max(0))
     {

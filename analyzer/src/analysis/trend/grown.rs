@@ -21,7 +21,7 @@ pub fn sites(
     let Some(pool) = series.pool_id.filter(|_| limit > 0 && trace.has(Columns::STACK)) else {
         return Vec::new();
     };
-    let detailed = &series.rows[series.rows.partition_point(|row| row.level.outlined)..];
+    let detailed = &series.rows[series.rows.partition_point(Row::is_outlined)..];
     if detailed.len() < series.rows.len() {
         remarks.push("call sites are compared only over the stretch that still has events".into());
     }

@@ -149,6 +149,8 @@ impl Trend {
             shape.iter().chain(footprint.iter().map(|f| &f.shape)).filter(|s| is_growing(s));
         let fastest = growing.max_by(|a, b| a.slope.total_cmp(&b.slope));
         let limit_bytes = settings.limit_bytes.or(series.limit_bytes);
+        // Its limit is behind it, and may be one that the trace does not hold.
+        let fastest = fastest.filter(|_| !series.ran_out || settings.limit_bytes.is_some());
         let limit = limit_bytes
             .map(|limit_bytes| Limit::of(limit_bytes, &series, fastest, footprint.is_none()));
 
@@ -204,6 +206,13 @@ impl Trend {
         }
         growing.extend(advice::advise(self));
         self.advice = growing;
+    }
+
+    /// True if RSS keeps growing, well beyond the live bytes of a heap that lacks Python's small
+    /// objects.
+    pub fn may_leak_small_objects(&self) -> bool {
+        let grows = |footprint: &Footprint| footprint.measure == "RSS" && footprint.still_growing;
+        self.series.hides_small_objects && self.footprint.as_ref().is_some_and(grows)
     }
 
     /// How many points the default rule needs.

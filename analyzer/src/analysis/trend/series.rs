@@ -1,11 +1,12 @@
 //! The peaks that a trend is judged on, from a pool, from samples, or from an imported series.
 
 use poolscope_schema::PoolId;
-use poolscope_schema::note::{Basis, Pool, Sample};
+use poolscope_schema::note::{Basis, LIMIT_SETTING, Pool, Process, Sample};
 use serde::Serialize;
 
 use super::levels::{Level, levels};
 use super::stretches::{By, Stretches};
+use crate::analysis::outcome::{self, Status};
 use crate::analysis::reach::{Reach, is_prelude};
 use crate::analysis::{gpu, is_gpu};
 use crate::scan::{Filter, Progress};
@@ -31,6 +32,13 @@ pub struct Row {
     pub(super) level: Level,
 }
 
+impl Row {
+    /// It is known only from the outline that a disk budget left.
+    pub fn is_outlined(&self) -> bool {
+        self.level.outlined
+    }
+}
+
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 pub struct Series {
     /// Such as `peak allocated of each step`.
@@ -52,6 +60,12 @@ pub struct Series {
     pub remarks: Vec<String>,
     #[serde(skip)]
     pub(super) pool_id: Option<PoolId>,
+    /// The pool is the heap of a Python that keeps its small objects elsewhere.
+    #[serde(skip)]
+    pub hides_small_objects: bool,
+    /// An allocation failed, or the kernel killed the process for its memory.
+    #[serde(skip)]
+    pub(super) ran_out: bool,
 }
 
 /// Which of a trace's figures to judge, as a bare series, in place of a pool's live bytes.
@@ -166,21 +180,27 @@ impl Series {
             let windows = units::counted(ending as u64, "window");
             remarks.push(format!("left out the last {windows}, in which the program cleans up"));
         }
-        let outlined = rows.iter().filter(|row| row.level.outlined).count() as u64;
+        let outlined = rows.iter().filter(|row| row.is_outlined()).count() as u64;
         if outlined > 0 {
             remarks.push(format!(
                 "{} come from the outline that a disk budget left: each is the peak of a longer stretch",
                 units::counted(outlined, "point")
             ));
         }
+        // A `ulimit` counts address space, which no row measures.
+        let has_ulimit = declared.settings.iter().any(|(key, _)| key == LIMIT_SETTING);
+        let capacity_bytes = declared.capacity_bytes.filter(|_| !has_ulimit);
         Ok(Series {
             name: format!("peak allocated of each {}", stretches.description),
             stretch: Some(stretches.description.clone()),
             point: stretches.noun,
             system: rows.iter().any(|row| row.system_bytes.is_some()).then(|| measure.name()),
             rows,
-            limit_bytes: declared.capacity_bytes.into_iter().chain(samples.limit_bytes).min(),
+            limit_bytes: capacity_bytes.into_iter().chain(samples.limit_bytes).min(),
             remarks,
+            hides_small_objects: declared.name == "heap"
+                && hides_small_objects(&trace.meta().process),
+            ran_out: outcome::status(trace) == Status::Oom,
             pool: Some(declared.name),
             pool_id: Some(pool),
         })
@@ -290,6 +310,13 @@ impl Series {
         (last >= first.saturating_add(LEAST_TIMED_US))
             .then(|| (last - first) as f64 / (self.rows.len() - 1) as f64)
     }
+}
+
+fn hides_small_objects(process: &Process) -> bool {
+    let uses_malloc =
+        |(key, value): &(String, String)| key == "PYTHONMALLOC" && value.starts_with("malloc");
+    let program = process.executable.rsplit('/').next().unwrap_or_default();
+    program.starts_with("python") && !process.environment.iter().any(uses_malloc)
 }
 
 /// Narrows `filter` to the pool's record. A pool that falls silent still holds its memory.

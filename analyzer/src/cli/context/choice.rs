@@ -191,11 +191,15 @@ impl Context {
         };
         let trace = input::open(path, &choice.options)?;
         if candidates.len() > 1 {
-            let failed = outcome::status(&trace).is_failure();
+            let failures = candidates.iter().filter(|candidate| candidate.0.1.failed).count();
+            let which = match outcome::status(&trace).is_failure() {
+                true if failures > 1 => format!("one of the {failures} that failed"),
+                true => "the one that failed".to_owned(),
+                false => "the one with the highest peak".to_owned(),
+            };
             self.remark(format!(
-                "using {}, {} of {} traces; --process chooses another",
+                "using {}, {which} among {} traces; --process chooses another",
                 path.display(),
-                if failed { "the one that failed" } else { "the one with the highest peak" },
                 units::count(candidates.len() as u64)
             ));
         }

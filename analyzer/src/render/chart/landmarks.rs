@@ -11,6 +11,8 @@ const IN_LANE: TextStyle = TextStyle::new(16.0).anchor(Anchor::Middle);
 const TINTS: [u32; 8] =
     [0xfdd49e, 0xcdc5e6, 0xb5e0dc, 0xf6c5d8, 0xe3e3a1, 0xc2d6ee, 0xdcc3b4, 0xcfe6b8];
 const OTHER_PHASES: Color = Color::hex(0xd9d9d9);
+/// The ground of a stretch of which a disk budget kept only an outline.
+pub const OUTLINE: Color = Color::hex(0xf7f3e8);
 const HOLE: Color = Color::hex(0xbdbdbd);
 const MARK: Stroke = Stroke::dotted(Color::MUTED, 1.5);
 /// With more marks than this, each gets a notch in place of a line.
@@ -120,7 +122,7 @@ pub(super) fn legend(landmarks: &Landmarks) -> Option<(Swatch, String)> {
 pub(super) fn draw_outline(canvas: &mut Canvas, panel: &Panel, bottom: f64, landmarks: &Landmarks) {
     if let Some(x) = landmarks.detail_begins {
         let right = panel.x_pixel(x as f64);
-        canvas.rect(Rect { right, ..area(panel.area.top, bottom) }, Color::hex(0xf7f3e8));
+        canvas.rect(Rect { right, ..area(panel.area.top, bottom) }, OUTLINE);
     }
 }
 

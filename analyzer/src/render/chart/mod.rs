@@ -8,6 +8,7 @@ mod paired;
 mod requests;
 
 pub(super) use curves::RESERVED;
+pub(super) use landmarks::OUTLINE;
 pub use lines::{line_chart, overlay_chart};
 pub use paired::paired_chart;
 

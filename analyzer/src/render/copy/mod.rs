@@ -185,7 +185,10 @@ impl<'a> TraceCopy<'a> {
         live.restore(&Checkpoint {
             blocks: state.blocks.into_iter().map(|block| Block { seq: None, ..block }).collect(),
             segments: segments.map(|segment| Segment { seq: None, ..segment }).collect(),
-            sites: state.site_totals,
+            // An estimate must not be stored as a fact.
+            sites: (state.site_totals.iter())
+                .map(|site| if site.doubt_bytes == 0 { site.left } else { site.kept })
+                .collect(),
             ..Default::default()
         });
         // At 0 it is the history's opening. After the gap, it says that the gap hides no block.

@@ -63,7 +63,9 @@ impl Profile {
             }
         };
         if weights.is_estimated() {
-            remarks.push("stacks were sampled, so the figures are estimates".into());
+            let cause =
+                if weights.is_sampled() { "stacks were sampled" } else { "sites share frees" };
+            remarks.push(format!("{cause}, so the figures are estimates"));
         } else if weights.stack_ids().next().is_none() && !weights.largest_first().is_empty() {
             remarks.push("these blocks have no call stacks, so the profile is one total".into());
         }

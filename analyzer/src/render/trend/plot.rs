@@ -2,7 +2,7 @@
 
 use crate::analysis::trend::{Row, Trend, rolling_means};
 use crate::render::canvas::{Axis, Canvas, Color, Panel, Point, Rect, Stroke, Swatch};
-use crate::render::chart::{BOTTOM, Heading, RESERVED, area, legend};
+use crate::render::chart::{BOTTOM, Heading, OUTLINE, RESERVED, area, legend};
 use crate::render::text::capitalized;
 use crate::units;
 
@@ -70,9 +70,16 @@ pub fn plot(trend: &Trend, name: &str) -> Canvas {
     entries.extend(limit.map(|b| (Swatch::Line(LIMIT), format!("Limit: {}{far}", units::size(b)))));
     let judged_from = trend.shape.as_ref().and_then(|shape| xs.get(shape.skipped_points));
     entries.extend(judged_from.map(|_| (Swatch::Patch(Color::GRID), "Warm-up, not judged".into())));
+    let outlined = series.rows.partition_point(Row::is_outlined);
+    let outline_ends = (outlined > 0).then(|| xs.get(outlined).copied().unwrap_or(last));
+    entries
+        .extend(outline_ends.map(|_| (Swatch::Patch(OUTLINE), "Only an outline was kept".into())));
     let top = legend(&mut canvas, &entries);
     let area = area(top + if is_far { 24.0 } else { 0.0 }, BOTTOM);
     let panel = Panel::new(area, axis(first, last.max(first + 1.0)), y);
+    if let Some(x) = outline_ends {
+        canvas.rect(Rect { right: panel.x_pixel(x), ..area }, OUTLINE);
+    }
     if let Some(&x) = judged_from {
         canvas.rect(Rect { right: panel.x_pixel(x), ..area }, WARM_UP);
     }

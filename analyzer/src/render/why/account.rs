@@ -105,7 +105,7 @@ pub fn sites(title: &str, sites: &[Site], by: By, estimated: bool, sign: &str) -
     let blocks_width = amounts.iter().map(|amount| amount.1.len()).max().unwrap_or(0);
     let note = match by {
         By::Size => ", by block size",
-        _ if estimated => " (estimated from sampled stacks)",
+        _ if estimated => " (estimated)",
         _ => "",
     };
     let mut out = format!("\n{title}{note}\n");

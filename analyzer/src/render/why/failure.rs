@@ -115,7 +115,10 @@ fn under_limit(oom: &Oom, limit: &str, demand: &str) -> String {
             "Most of it was outside the pool: {} of libraries, stacks, mappings and other pools.",
             known(parts.outside_pool_bytes)
         ),
-        _ => format!("{demand}."),
+        _ => match parts.outside_pool_bytes {
+            Some(outside) => format!("{demand}, and {} was outside the pool.", size(outside)),
+            None => format!("{demand}."),
+        },
     };
     let (whole, free) = (known(oom.verdict.device_bytes), known(parts.free_bytes));
     format!("`{limit}` allows the process {whole}, of which {free} was left. {most}")

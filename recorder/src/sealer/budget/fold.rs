@@ -1,10 +1,11 @@
 //! Folds the events that a budget takes into checkpoints, so that what they left live is not lost.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashSet};
 use std::io;
 
 use poolscope_schema::live::LiveSet;
-use poolscope_schema::note::{Basis, Block, CheckpointReason};
+use poolscope_schema::note::{Basis, Checkpoint, CheckpointReason};
 use poolscope_schema::{Batch, Body, Kind, Note, PoolId, Shape, StackId, Summary};
 
 use super::follow::follow;
@@ -17,6 +18,9 @@ pub type Held = BTreeMap<PoolId, LiveSet>;
 const FAILURES_KEPT: usize = 2;
 /// How many of the lists that an allocator gave of itself are kept: the latest ones.
 const SNAPSHOTS_KEPT: usize = 2;
+
+/// About what a listed block takes, compressed.
+const BLOCK_ENTRY_BYTES: u64 = 10;
 
 #[derive(Default)]
 pub struct Fold {
@@ -134,20 +138,43 @@ impl Fold {
     }
 }
 
-/// Lists every block if that fits, or else those with a stack, or else none. True if all are listed.
+/// Which of a state's blocks are listed. The others are summed by call site.
+#[derive(Clone, Copy, PartialEq)]
+enum Listing {
+    All,
+    WithStacks,
+    /// This many. They are the likeliest to be freed soon, and only a listed block's free has a site.
+    Youngest(usize),
+}
+
+impl Listing {
+    fn parts(self, live: &LiveSet, pool: PoolId, reason: CheckpointReason) -> Vec<Checkpoint> {
+        match self {
+            Listing::All => live.checkpoint(pool, reason, |_| true),
+            Listing::WithStacks => live.checkpoint(pool, reason, |block| block.stack.is_some()),
+            Listing::Youngest(count) => {
+                let mut seqs: Vec<_> = live.blocks().map(|block| Reverse(block.seq)).collect();
+                let too_old = (count < seqs.len()).then(|| seqs.select_nth_unstable(count).1.0);
+                live.checkpoint(pool, reason, |block| too_old.is_none_or(|seq| block.seq > seq))
+            }
+        }
+    }
+}
+
+/// Lists as many blocks as fit. True if all are listed.
 fn fitted(
     states: Vec<((u64, PoolId, CheckpointReason), &LiveSet)>,
     room_bytes: u64,
 ) -> io::Result<(Vec<u8>, bool)> {
-    let levels: [fn(&Block) -> bool; 3] = [|_| true, |block| block.stack.is_some(), |_| false];
+    let most = (room_bytes / BLOCK_ENTRY_BYTES) as usize / states.len().max(1);
+    let youngest = [most, most / 3, 0].map(Listing::Youngest);
     let (mut records, mut is_whole) = (Vec::new(), false);
-    for (level, is_listed) in levels.into_iter().enumerate() {
+    for listing in [Listing::All, Listing::WithStacks].into_iter().chain(youngest) {
         let parts = states.iter().flat_map(|&((seq, pool, reason), live)| {
-            live.checkpoint(pool, reason, is_listed)
-                .into_iter()
-                .map(move |part| Note::at(seq, Body::Checkpoint(Box::new(part))))
+            let parts = listing.parts(live, pool, reason).into_iter();
+            parts.map(move |part| Note::at(seq, Body::Checkpoint(Box::new(part))))
         });
-        (records, is_whole) = (encode(parts)?, level == 0);
+        (records, is_whole) = (encode(parts)?, listing == Listing::All);
         if records.len() as u64 <= room_bytes {
             break;
         }

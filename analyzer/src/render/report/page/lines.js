@@ -268,7 +268,7 @@ export function stackedChart(viewport, stacked) {
     xs[0] > viewport.least + (viewport.most - viewport.least) / 50
       ? " Call sites are known only from where the bands begin."
       : "";
-  const estimates = stacked.estimated ? " Stacks were sampled, so the bands are estimates." : "";
+  const estimates = stacked.estimated ? " The bands are estimates." : "";
   return el(
     "div",
     { id: "stacked" },

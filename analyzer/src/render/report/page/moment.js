@@ -61,7 +61,7 @@ function holders(top) {
   const title = top.by === "site" ? "Holders, by call site" : "Live blocks, by size";
   const grid = table(
     "holders",
-    top.estimated ? `${title} (estimated from sampled stacks)` : title,
+    top.estimated ? `${title} (estimated)` : title,
     top.sites,
     [
       { name: "Holds", kind: "bytes", value: (site) => site.bytes },

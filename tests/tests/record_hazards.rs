@@ -180,6 +180,16 @@ fn a_redeployed_program_and_a_library_at_a_relative_path_keep_their_names() {
 }
 
 #[test]
+fn a_build_id_far_from_the_first_page_is_found() {
+    let far = "-Wl,--build-id,--section-start=.note.gnu.build-id=0x200000";
+    let (program, scratch) = (compile_with("holders.c", "-far", &[far]), Scratch::default());
+    scratch.record("--stacks all", &program, &["100"]).exits(0);
+    let top = scratch.poolscope("top run --json").exits(0);
+    assert_eq!(top.json()["sites"][0]["frames"][0]["function"], "spike");
+    assert!(!top.stderr.contains("build"), "{}", top.stderr);
+}
+
+#[test]
 fn sampled_stacks_estimate_each_site_s_bytes() {
     let scratch = Scratch::default();
     scratch.record("", compile("holders.c"), &["0", "250000"]).exits(0);

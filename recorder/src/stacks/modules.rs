@@ -15,7 +15,7 @@ use poolscope_schema::note;
 use crate::sys::{self, Published};
 
 pub const MAX_MODULES: usize = 4096;
-/// The ELF header, the program headers and the build id are looked for in this much of a module.
+/// The ELF header and the program headers are looked for in this much of a module.
 const FIRST_PAGE_BYTES: usize = 4096;
 
 /// What the loader says of the module at an address.
@@ -38,7 +38,8 @@ pub struct Module {
     pub placement: Placement,
     /// What the loader added to the file's addresses.
     pub bias: usize,
-    /// Where the build id is, from the start; otherwise the module is known by its name.
+    /// Where the build id is in the first page, which is sure to be readable in any other module too.
+    /// Otherwise the module is known by its name.
     build_id_offset: Option<usize>,
     name: Vec<u8>,
     /// The executable, or the module that this code is in.
@@ -75,7 +76,7 @@ pub fn at(address: usize) -> Option<&'static Module> {
 impl Module {
     fn new(id: usize, loaded: &Loaded) -> Module {
         let (name, page) = (loaded.name(), loaded.first_page());
-        let build_id = build_id(page);
+        let build_id = loaded.build_id();
         let path = match name {
             [] => sys::executable().ok(),
             [b'/', ..] => None,
@@ -91,11 +92,13 @@ impl Module {
                     path.as_ref().map_or(name, |path| path.as_os_str().as_encoded_bytes()),
                 )
                 .into_owned(),
-                build_id: build_id.clone().map(|range| page[range].to_vec()).unwrap_or_default(),
+                build_id: build_id.unwrap_or_default().to_vec(),
             },
             placement: loaded.placement,
             bias: loaded.bias,
-            build_id_offset: build_id.map(|range| range.start),
+            build_id_offset: build_id
+                .filter(|id| page.as_ptr_range().contains(&id.as_ptr_range().end))
+                .map(|id| id.as_ptr().addr() - page.as_ptr().addr()),
             name: name.to_vec(),
             is_permanent: name.is_empty() || is_own || name.ends_with(b"/libc.so.6"),
             is_recorder: is_own && cfg!(feature = "preload"),
@@ -132,6 +135,46 @@ impl Loaded {
                 FIRST_PAGE_BYTES,
             )
         }
+    }
+
+    /// A library's are in its first page, which mirrors the start of its file. An executable with
+    /// holes between its segments is placed segment by segment, so its first page may be any.
+    fn headers(&self) -> &[Elf64_Phdr] {
+        // SAFETY: the kernel tells every program where its headers are mapped.
+        let program = unsafe {
+            let [table, count] = [libc::AT_PHDR, libc::AT_PHNUM].map(|key| libc::getauxval(key));
+            std::slice::from_raw_parts(table as *const Elf64_Phdr, count as usize)
+        };
+        let place = program.iter().find(|header| header.p_type == libc::PT_PHDR);
+        let place = place.map(|header| self.bias.wrapping_add(header.p_vaddr as usize));
+        if self.name().is_empty() && place == Some(program.as_ptr().addr()) {
+            return program;
+        }
+        let page = self.first_page();
+        // SAFETY: both are plain numbers, for which any bytes will do.
+        unsafe {
+            let own = &*page.as_ptr().cast::<Elf64_Ehdr>();
+            let table = page.get(own.e_phoff as usize..).filter(|_| page.starts_with(b"\x7fELF"));
+            match table.unwrap_or_default().align_to::<Elf64_Phdr>() {
+                ([], headers, _) => &headers[..headers.len().min(own.e_phnum.into())],
+                _ => &[],
+            }
+        }
+    }
+
+    /// `patchelf`, which most wheels have been through, moves it far from the first page.
+    fn build_id(&self) -> Option<&[u8]> {
+        let of_kind = |kind| self.headers().iter().filter(move |header| header.p_type == kind);
+        let end = |header: &Elf64_Phdr| header.p_vaddr.saturating_add(header.p_filesz);
+        let is_loaded = |notes: &&Elf64_Phdr| {
+            let mut readable = of_kind(libc::PT_LOAD).filter(|load| load.p_flags & libc::PF_R != 0);
+            readable.any(|load| load.p_vaddr <= notes.p_vaddr && end(notes) <= end(load))
+        };
+        of_kind(libc::PT_NOTE).filter(is_loaded).find_map(|notes| {
+            let start = self.bias.wrapping_add(notes.p_vaddr as usize) as *const u8;
+            // SAFETY: as in `name`, and the notes lie in a readable segment.
+            build_id_among(unsafe { std::slice::from_raw_parts(start, notes.p_filesz as usize) })
+        })
     }
 }
 
@@ -206,31 +249,17 @@ fn find_by_iterating(address: usize) -> Option<Loaded> {
     search.1
 }
 
-/// Where the GNU build id is in a module's first page, which mirrors the start of its file.
-fn build_id(page: &[u8]) -> Option<std::ops::Range<usize>> {
-    use std::mem::offset_of;
+fn build_id_among(mut notes: &[u8]) -> Option<&[u8]> {
     const NT_GNU_BUILD_ID: usize = 3;
-    let number = |at: usize, bytes: usize| {
-        let bytes = page.get(at..at.checked_add(bytes)?)?;
-        Some(bytes.iter().rfold(0usize, |value, &byte| value << 8 | usize::from(byte)))
-    };
-    let table = number(offset_of!(Elf64_Ehdr, e_phoff), 8)
-        .filter(|&at| page.starts_with(b"\x7fELF") && at < page.len())?;
-    let headers = (0..number(offset_of!(Elf64_Ehdr, e_phnum), 2)?)
-        .map(|index| table + index * size_of::<Elf64_Phdr>());
-    headers.filter(|&header| number(header, 4) == Some(libc::PT_NOTE as usize)).find_map(|header| {
-        let mut at = number(header + offset_of!(Elf64_Phdr, p_offset), 8)?;
-        let end = at.checked_add(number(header + offset_of!(Elf64_Phdr, p_filesz), 8)?)?;
-        while at < end {
-            let (name_bytes, bytes) = (number(at, 4)?, number(at + 4, 4)?);
-            let start = at + 12 + name_bytes.next_multiple_of(4);
-            if number(at + 8, 4)? == NT_GNU_BUILD_ID && page.get(at + 12..start)? == b"GNU\0" {
-                return page.get(start..start + bytes).map(|_| start..start + bytes);
-            }
-            at = start + bytes.next_multiple_of(4);
+    loop {
+        let (head, rest) = notes.split_first_chunk::<12>()?;
+        let number = |index: usize| u32::from_ne_bytes(head.as_chunks().0[index]) as usize;
+        let (name, rest) = rest.split_at_checked(number(0).next_multiple_of(4))?;
+        if number(2) == NT_GNU_BUILD_ID && name == b"GNU\0" {
+            return rest.get(..number(1));
         }
-        None
-    })
+        notes = rest.get(number(1).next_multiple_of(4)..)?;
+    }
 }
 
 #[cfg(test)]
@@ -246,7 +275,7 @@ mod tests {
                 (fast.bias, fast.name(), fast.placement.frame_index),
                 (slow.bias, slow.name(), slow.placement.frame_index)
             );
-            assert!(build_id(slow.first_page()).is_some_and(|id| id.len() >= 8));
+            assert!(slow.build_id().is_some_and(|id| id.len() >= 8));
         }
     }
 }

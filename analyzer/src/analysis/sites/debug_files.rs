@@ -21,6 +21,10 @@ pub(super) struct DebugFiles {
     pub remark: Option<String>,
 }
 
+/// How the remark on a module without a build id ends.
+pub(super) const NO_BUILD_ID: &str =
+    " has no build id: its names are wrong if it was rebuilt since";
+
 pub(super) struct DebugFile {
     pub path: PathBuf,
     /// The file into which `dwz` moved what several debug files share.
@@ -54,7 +58,9 @@ pub(super) fn find(module: &Module, directories: &[PathBuf]) -> DebugFiles {
     let in_place = identify(path);
     let was_there = in_place.is_some();
     let is_build = |file: &Identity| file.build_id == module.build_id;
-    let mut found: Vec<Identity> = in_place.into_iter().filter(is_build).collect();
+    // The recorder cannot find every file's id.
+    let may_be_build = |file: &Identity| is_build(file) || module.build_id.is_empty();
+    let mut found: Vec<Identity> = in_place.into_iter().filter(may_be_build).collect();
 
     if !found.iter().any(|file| file.has_lines) {
         let link = found.first().and_then(|file| file.debug_link.clone());
@@ -84,9 +90,7 @@ pub(super) fn find(module: &Module, directories: &[PathBuf]) -> DebugFiles {
     }
 
     let remark = match (found.is_empty(), was_there) {
-        (false, _) => module.build_id.is_empty().then(|| {
-            format!("{} has no build id: its names are wrong if it was rebuilt since", module.path)
-        }),
+        (false, _) => module.build_id.is_empty().then(|| format!("{}{NO_BUILD_ID}", module.path)),
         (true, was_there) => Some(format!(
             "{} {}, so its frames have no names: put that build or its debug file in a directory \
              named by {SEARCH_VARIABLE}, or run `poolscope convert` where it is",

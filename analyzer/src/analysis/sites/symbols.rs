@@ -13,6 +13,7 @@ use super::debug_files::{self, DebugFiles};
 use super::demangle::demangle;
 use super::rank::is_runtime_module;
 use crate::trace::Trace;
+use crate::units::counted;
 
 /// What was learned about the places that the trace itself does not name.
 #[derive(Default)]
@@ -48,6 +49,15 @@ pub(super) fn look_up<'a>(trace: &Trace, stacks: impl Iterator<Item = &'a Stack>
     }
     all.remarks.sort();
     all.remarks.dedup();
+    // No library of a conda environment has one.
+    let lacks_id = |remark: &String| remark.ends_with(debug_files::NO_BUILD_ID);
+    if let Some(first) = all.remarks.iter().position(lacks_id) {
+        let others = all.remarks.extract_if(first + 1.., |remark| lacks_id(remark)).count();
+        if others > 0 {
+            all.remarks[first] +=
+                &format!("; likewise for {}", counted(others as u64, "other module"));
+        }
+    }
     all
 }
 

@@ -247,3 +247,44 @@ def test_a_pytorch_that_does_not_report_is_named_loudly(job, cpu):
     """
     assert "NO TENSORS ARE BEING RECORDED" in job.record(cpu, source, options="").stderr
     assert "NO TENSORS" in job.traces()[0]["remarks"][0]
+
+
+def test_a_leak_in_an_evaluation_after_the_last_step_is_growth(job, cpu):
+    job.record(
+        cpu,
+        """
+        import torch
+        model, x, kept = torch.nn.Linear(256, 256), torch.ones(256, 256), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.0)
+        for _ in range(40):
+            model(x).sum().backward()
+            optimizer.step()
+        with torch.no_grad():
+            for _ in range(300):
+                kept.append(model(x).relu())  # kept
+        """,
+    )
+    trend = job.ask("trend run")
+    assert trend["verdict"] == "MONOTONIC_GROWTH"
+    assert trend["sites"][0]["name"].endswith(f"job.py:{job.line('kept')})")
+    job.execute("poolscope", "check", "run", "--max-growth", "1MiB", code=1)
+    by_step = job.ask("trend run --by step")
+    assert by_step["verdict"] == "STABLE_PLATEAU"
+    assert "highest peak, 76." in by_step["advice"][0]
+
+
+def test_a_forward_pass_under_reentrant_checkpointing_is_in_its_step(job, cpu):
+    job.record(
+        cpu,
+        """
+        import torch
+        from torch.utils.checkpoint import checkpoint
+        model, x = torch.nn.Linear(8, 8), torch.ones(8, 8, requires_grad=True)
+        optimizer = torch.optim.SGD(model.parameters(), 0.0)
+        for _ in range(3):
+            checkpoint(model, x, use_reentrant=True).sum().backward()
+            optimizer.step()
+        """,
+    )
+    steps = {row["Step"] for row in job.rows("--pool cpu --phase forward")}
+    assert steps == {"", "1", "2"}

@@ -91,6 +91,34 @@ def test_an_error_does_not_inherit_the_phase_of_one_that_was_caught(job):
     assert (trace["error_type"], trace["failed_phase"]) == ("KeyError", None)
 
 
+def test_a_generator_is_in_its_phase_only_while_it_runs(job):
+    job.install_package().run(
+        sys.executable,
+        """
+        import poolscope
+        pool = poolscope.Pool("arena")
+
+        @poolscope.phase("load")
+        def batches():
+            try:
+                pool.allocate(64, 1)
+                pool.allocate(128, (yield "first"))
+                yield "second"
+            finally:
+                pool.allocate(192, 4)
+
+        with poolscope.record("run"):
+            source = batches()
+            assert next(source) == "first"
+            pool.allocate(256, 2)
+            assert source.send(3) == "second"
+            source.close()
+            assert list(poolscope.phase("count")(lambda: (yield from "ab"))()) == ["a", "b"]
+        """,
+    )
+    assert [row["Phase"] for row in job.rows()] == ["load", "", "load", "load"]
+
+
 def test_start_and_stop_follow_children_and_leave_no_variables(job):
     source = """
         import multiprocessing, os, poolscope

@@ -6,7 +6,7 @@ import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
@@ -23,7 +23,7 @@ def _is_compiling() -> bool:
 
 
 class Span:
-    """A phase or a step: a context manager, and a decorator for functions and coroutines."""
+    """A phase or a step: a context manager, and a decorator."""
 
     def __init__(self, kind: Note, name: str, number: int) -> None:
         self._note = (kind, name, "", number)
@@ -57,7 +57,30 @@ class Span:
             with Span(kind, name, number):
                 return await function(*arguments, **options)
 
-        wrapper = awaited if inspect.iscoroutinefunction(function) else plain
+        # A generator is in the span while it runs, and not while its consumer does.
+        def resumed(*arguments: Any, **options: Any) -> Generator[Any, Any, Any]:
+            inner = function(*arguments, **options)
+            resume = inner.send
+            passed: list[Any] = [None]
+            while True:
+                # Popping leaves no reference here that would keep a batch alive.
+                with Span(kind, name, number):
+                    try:
+                        passed.append(resume(passed.pop()))
+                    except StopIteration as end:
+                        return end.value
+                try:
+                    passed.append((yield passed.pop()))
+                    resume = inner.send
+                except BaseException as error:
+                    passed.append(error)
+                    resume = inner.throw
+
+        wrapper: Callable[..., Any] = plain
+        if inspect.iscoroutinefunction(function):
+            wrapper = awaited
+        elif inspect.isgeneratorfunction(function):
+            wrapper = resumed
         return cast(Function, functools.wraps(function)(wrapper))
 
 

@@ -69,6 +69,9 @@ struct State {
     is_set_up: bool,
     in_optimizer: bool,
     sees_forward: bool,
+    /// A backward pass has followed a forward pass that seemed to have no gradients, as those
+    /// inside an `autograd.Function` do. Then no pass is taken for inference.
+    hides_gradients: bool,
     has_own_steps: bool,
     has_own_phases: bool,
 }
@@ -98,6 +101,13 @@ impl Training {
 
     pub fn signal(&self, signal: Signal, spans: &dyn Spans) {
         let mut state = self.state();
+        state.hides_gradients |= matches!(signal, Signal::BackwardBegins(_))
+            && self.awaits.load(Relaxed) == Awaits::Gradients as u8
+            && (state.step_is_done || state.steps_begun == 0);
+        let signal = match signal {
+            Signal::Inference if state.hides_gradients => Signal::Forward,
+            other => other,
+        };
         let (mut phase, begins_step) = match signal {
             Signal::Setup => (Some(SETUP), false),
             Signal::Forward | Signal::Tensor => (Some(FORWARD), state.step_is_done),
@@ -246,6 +256,15 @@ mod tests {
         assert_eq!(
             spans_of(&[&[Setup, Inference], PASSES, UPDATE, &[Inference], PASSES]),
             "setup forward 0(forward backward optimizer )forward 1(forward backward "
+        );
+    }
+
+    #[test]
+    fn a_pass_that_hides_its_gradients_begins_a_step_once_that_is_known() {
+        let passes = &[&[Inference], &PASSES[1..], UPDATE].concat()[..];
+        assert_eq!(
+            spans_of(&[&[Setup], passes, passes]),
+            "setup forward 0(backward optimizer )1(forward backward optimizer "
         );
     }
 

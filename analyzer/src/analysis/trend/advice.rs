@@ -44,7 +44,7 @@ pub(super) fn advise(trend: &Trend) -> Vec<String> {
             "No leak was seen{}. Allow for the highest peak, {}. A leak slower than {} could \
              still hide in the noise; a longer run would lower that bound.",
             if trend.other_growing_pools.is_empty() { "" } else { " in the pool that was judged" },
-            size(trend.metrics.highest_bytes),
+            size(trend.series.highest_bytes.unwrap_or(trend.metrics.highest_bytes)),
             trend.pace(shape.detectable_slope),
         )),
         Verdict::InsufficientEvidence => advice.push(format!(
@@ -89,7 +89,9 @@ pub(super) fn advise(trend: &Trend) -> Vec<String> {
             ));
         } else if used >= limit.limit_bytes / 10 * 9 {
             let share = units::percent(used as f64 / limit.limit_bytes.max(1) as f64);
-            advice.push(format!("Make room: the latest peaks take {share} of the limit, {bytes}."));
+            advice.push(format!(
+                "Make room: the footprint has reached {share} of the limit, {bytes}."
+            ));
         }
     }
     advice
@@ -121,7 +123,8 @@ fn growth(trend: &Trend, advice: &mut Vec<String>) {
                 .into()
         }
         (None, Some(_)) => {
-            "Record with `--stacks all`, and this report will name the call sites that grew.".into()
+            "No call site clearly grew. Record with `--stacks all`, or see `poolscope top --since`."
+                .into()
         }
         (None, None) => "A bare series cannot say who holds the memory. Run the job under \
                          `poolscope record`, and `trend` will name the call sites that grew."
@@ -177,6 +180,11 @@ fn retention(trend: &Trend, advice: &mut Vec<String>) {
                            settings would reserve less, and `poolscope blocks` what pins it.",
                 _ => "`poolscope blocks --at end` shows the live blocks that pin it.",
             }
+        ),
+        ("RSS", _) if pool == "cpu" => format!(
+            "RSS grew by {} beyond the tensors. Record with `--pools heap,tensors` to see the heap \
+             too, where NumPy's arrays are.",
+            grown(split.outside_bytes)
         ),
         (measure, Some(_)) => format!(
             "{measure} grew by {} outside pool {pool}. Look at other pools, direct mappings, thread \

@@ -5,6 +5,7 @@ use poolscope_schema::note::{Basis, LIMIT_SETTING, Pool, Process, Sample};
 use serde::Serialize;
 
 use super::levels::{Level, levels};
+use super::shape::{Course, Shape};
 use super::stretches::{By, Stretches};
 use crate::analysis::outcome::{self, Status};
 use crate::analysis::reach::{Reach, is_prelude};
@@ -60,6 +61,9 @@ pub struct Series {
     pub remarks: Vec<String>,
     #[serde(skip)]
     pub(super) pool_id: Option<PoolId>,
+    /// The pool's highest total, which may lie between the rows' stretches.
+    #[serde(skip)]
+    pub(super) highest_bytes: Option<u64>,
     /// The pool is the heap of a Python that keeps its small objects elsewhere.
     #[serde(skip)]
     pub hides_small_objects: bool,
@@ -145,8 +149,10 @@ impl Series {
         let declared = trace.meta().pool(pool).cloned().unwrap_or_default();
         let stretches = Stretches::of(trace, by, &within_reach(trace, &declared, filter))?;
         let edges = stretches.all.iter().flat_map(|one| [one.seqs.start, one.seqs.end]);
-        let cuts: Vec<u64> = [0].into_iter().chain(edges).collect();
+        let cuts: Vec<u64> = [0].into_iter().chain(edges).chain([u64::MAX]).collect();
         let found = levels(trace, pool, filter, &cuts, progress);
+        let highest_bytes = found.iter().flatten().map(|level| level.peak.bytes).max();
+        let sequel = stretches.sequel(trace).filter(|_| *by == By::Auto);
 
         // Another GPU's samples would be worse than none.
         let device = Some(gpu::sampled_index(trace, &declared).unwrap_or(u32::MAX));
@@ -190,7 +196,7 @@ impl Series {
         // A `ulimit` counts address space, which no row measures.
         let has_ulimit = declared.settings.iter().any(|(key, _)| key == LIMIT_SETTING);
         let capacity_bytes = declared.capacity_bytes.filter(|_| !has_ulimit);
-        Ok(Series {
+        let series = Series {
             name: format!("peak allocated of each {}", stretches.description),
             stretch: Some(stretches.description.clone()),
             point: stretches.noun,
@@ -203,7 +209,25 @@ impl Series {
             ran_out: outcome::status(trace) == Status::Oom,
             pool: Some(declared.name),
             pool_id: Some(pool),
-        })
+            highest_bytes,
+        };
+        // An evaluation or a server that follows the training is in no step.
+        if let Some(seqs) = sequel.filter(|_| !series.grows()) {
+            let filter = filter.clone().only_seqs(seqs);
+            let mut later = Series::of_pool(trace, pool, &By::Events, &filter, progress)?;
+            if later.grows() {
+                let point = series.point;
+                later
+                    .remarks
+                    .push(format!("no {point} shows growth, so this judges what follows the last"));
+                return Ok(later);
+            }
+        }
+        Ok(series)
+    }
+
+    fn grows(&self) -> bool {
+        Shape::of(&self.peaks()).is_some_and(|shape| shape.course == Course::Growing)
     }
 
     /// A pool's reserved totals, as a bare series. `None` if it has none.
@@ -219,6 +243,7 @@ impl Series {
             rows,
             pool: None,
             pool_id: None,
+            highest_bytes: None,
             system: None,
             ..self
         })

@@ -111,6 +111,13 @@ impl Stretches {
             By::Events => Ok(of_events(trace, filter)),
         }
     }
+
+    /// What follows the last step or repeat, if that is several times as long as any of them.
+    pub fn sequel(&self, trace: &Trace) -> Option<Range<u64>> {
+        let seqs = self.all.last().filter(|_| self.noun != "window")?.seqs.end..trace.end_seq();
+        let length = |seqs: &Range<u64>| seqs.end.saturating_sub(seqs.start);
+        self.all.iter().all(|one| length(&one.seqs) < length(&seqs) / 3).then_some(seqs)
+    }
 }
 
 /// Windows of events are the same however busy the machine was, which matters in a short run. But

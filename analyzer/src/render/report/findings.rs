@@ -130,7 +130,11 @@ fn cause(why: &Why, oom: &Oom) -> Finding {
         let cause = failure::cause(&oom.verdict);
         text += &format!(": pool {} was {cause}", name(&oom.account.pool));
     }
-    Finding::alarm("Cause", format!("{text}. {}", failure::explanation(oom)))
+    let text = format!("{text}. {}", failure::explanation(oom));
+    match failure::aftermath(why) {
+        Some(what) => Finding::new("Earlier", format!("{text} {}", sentence(&what))),
+        None => Finding::alarm("Cause", text),
+    }
 }
 
 fn fix(oom: &Oom) -> Finding {

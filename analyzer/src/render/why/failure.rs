@@ -28,9 +28,7 @@ pub fn text(why: &Why, oom: &Oom) -> String {
     let event = account.seq.map(|seq| format!("event {}", count(seq)));
     let when = account::when(account.time_us, account.step, account.phase_path.as_deref());
     let mut when = event.into_iter().chain(when).collect::<Vec<_>>().join(", ");
-    if why.outcome.status == Status::Ok {
-        when += "; the program went on, and ended well";
-    }
+    when.extend(aftermath(why).map(|what| format!("; {what}")));
 
     let mut out = line(&title) + "\n";
     out += &paragraph("Request   ", &request);
@@ -41,6 +39,17 @@ pub fn text(why: &Why, oom: &Oom) -> String {
     out += &account::text(account, oom.private_pool.is_some());
     out.extend(oom.fidelity.iter().map(|fidelity| format!("\n{}", trust(fidelity))));
     out
+}
+
+/// What became of a program that did not end by running out of memory.
+pub fn aftermath(why: &Why) -> Option<String> {
+    match (why.outcome.status, &why.outcome.error_type) {
+        (Status::Ok, _) => Some("the program went on, and ended well".to_owned()),
+        (Status::Failed, Some(error)) => {
+            Some(format!("the program later failed with {error}, which may be unrelated"))
+        }
+        _ => None,
+    }
 }
 
 pub fn cause(verdict: &Verdict) -> String {

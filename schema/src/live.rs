@@ -151,7 +151,7 @@ impl LiveSet {
     }
 
     /// This state as the parts of a checkpoint: always at least one. Blocks that `listed` refuses
-    /// are summed by call site and class of size.
+    /// are summed by call site and class of size, or left out if their free has begun.
     pub fn checkpoint(
         &self,
         pool: PoolId,
@@ -168,7 +168,7 @@ impl LiveSet {
         for block in self.blocks() {
             if listed(block) {
                 blocks.push(*block);
-            } else {
+            } else if !block.flags.has(Flags::PENDING) {
                 add(SiteTotal { stack: block.stack, blocks: 1, block_bytes: block.block_bytes });
             }
         }
@@ -194,4 +194,27 @@ impl LiveSet {
 
 fn end(segment: &Segment) -> u64 {
     segment.address.saturating_add(segment.size_bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn totals_keep_classes_apart_and_leave_out_pending_blocks() {
+        let sizes =
+            [(100, Flags::NONE), (120, Flags::NONE), (130, Flags::NONE), (110, Flags::PENDING)];
+        let blocks = sizes.map(|(bytes, flags)| Block {
+            address: bytes << 8,
+            block_bytes: bytes,
+            flags,
+            ..Default::default()
+        });
+        let mut live = LiveSet::default();
+        live.restore(&Checkpoint { blocks: blocks.into(), ..Default::default() });
+        let parts = live.checkpoint(PoolId(0), CheckpointReason::Budget, |_| false);
+        let totals: Vec<_> =
+            parts[0].sites.iter().map(|site| (site.blocks, site.block_bytes)).collect();
+        assert_eq!(totals, [(2, 220), (1, 130)]);
+    }
 }

@@ -102,6 +102,8 @@ fn frees_of_blocks_kept_as_totals_are_charged_to_their_site() {
     assert_eq!(sites(&budgeted, "end"), sites(&whole, "end"));
     budgeted.poolscope("top run --at end").exits(0).remarks("only as totals by call site");
 
+    let filtered = budgeted.poolscope("top run --at end --size 100..100").exits(0);
+    assert!(filtered.remarks("filter cannot be applied").stdout.contains("At least "));
     let trend = budgeted.poolscope("trend run -o trend.svg --json").exits(0).json();
     let early = format!("top run --at {}us", trend["series"]["rows"][0]["time_us"]);
     budgeted.poolscope(&early).exits(2).remarks("only an outline");

@@ -42,13 +42,14 @@ pub fn text(top: &Top, depth: Depth) -> String {
         let rows = &since.shrunk[..since.shrunk.len().min(MOST_SHRUNK_ROWS)];
         let _ = write!(out, "\nShrank most:\n{}", table(top, rows, "-", Depth::Callers(0)));
     }
-    if top.estimated && !top.sites.is_empty() {
-        out += match top.sampled {
-            true => {
+    let has_shrunk = top.since.as_ref().is_some_and(|since| !since.shrunk.is_empty());
+    if top.estimated && (has_shrunk || !top.sites.is_empty()) {
+        out += match top.in_doubt {
+            false => {
                 "\n~ marks an unbiased estimate from sampled stacks; ± is one standard error.\n"
             }
-            false => {
-                "\n~ marks an estimate from a budget's totals; ± is about how far it can be off.\n"
+            true => {
+                "\n~ marks an estimate; ± includes all that frees at unknown sites can change.\n"
             }
         };
     }
@@ -69,7 +70,8 @@ fn heading(top: &Top) -> String {
             live(since.live_bytes, since.live_blocks),
         );
     }
-    let mut heading = format!("Pool {pool} at {at}\n{selected}{filter}");
+    let at_least = if top.undecided_bytes > 0 { "At least " } else { "" };
+    let mut heading = format!("Pool {pool} at {at}\n{at_least}{selected}{filter}");
     if top.live_bytes != top.allocated_bytes {
         let _ = write!(heading, ", of {} allocated", size(top.allocated_bytes));
     }
@@ -115,7 +117,8 @@ fn amount(top: &Top, sign: &str, bytes: u64) -> String {
 fn cells(top: &Top, amount: String, bytes: u64, row: Option<&Row>, name: String) -> Vec<String> {
     let about = about(top);
     if top.since.is_none() {
-        let share = percent(bytes as f64 / top.live_bytes.max(1) as f64);
+        let whole_bytes = top.live_bytes.saturating_add(top.undecided_bytes);
+        let share = percent(bytes as f64 / whole_bytes.max(1) as f64);
         let blocks = row.map(|row| format!("{about}{}", count(row.site.blocks)));
         return vec![amount, share, blocks.unwrap_or_default(), name];
     }

@@ -162,7 +162,14 @@ impl Diff {
         if !request.only_given_pools {
             pairs.extend(paired(rest_was, rest_is, |pool| &pool.name));
         }
-        let pools: Vec<PoolDiff> = pairs.into_iter().filter_map(PoolDiff::of).collect();
+        let mut pools: Vec<PoolDiff> = pairs.into_iter().filter_map(PoolDiff::of).collect();
+        // A filter that reaches into an outline has counted only some of its events.
+        let [was_whole, is_whole] =
+            [&before, &after].map(|side| side.summary.undecided_events == 0);
+        for count in pools.iter_mut().flat_map(|pool| [&mut pool.allocations, &mut pool.ooms]) {
+            *count =
+                Change::new(count.before.filter(|_| was_whole), count.after.filter(|_| is_whole));
+        }
 
         let mut remarks = Vec::new();
         for side in [&before, &after] {

@@ -21,6 +21,8 @@ pub struct Weight {
     unseen_bytes: f64,
     unseen_blocks: f64,
     variance: f64,
+    /// The most that frees at unknown sites can change the bytes by. Such errors do not cancel.
+    doubt_bytes: f64,
     /// How much of the bytes was not asked for.
     rounding_bytes: f64,
     /// Some blocks' requests are unknown.
@@ -60,9 +62,10 @@ impl Weight {
         self.seen_blocks.saturating_add(self.unseen_blocks.round() as u64)
     }
 
-    /// One standard error of [`Weight::bytes`]; `None` if that is exact.
+    /// One standard error of [`Weight::bytes`], plus its doubt; `None` if that is exact.
     pub fn error_bytes(&self) -> Option<u64> {
-        (self.variance > 0.0).then(|| self.variance.sqrt().round() as u64)
+        let error = self.variance.sqrt() + self.doubt_bytes;
+        (error > 0.0).then(|| error.round() as u64)
     }
 
     pub fn merge(&mut self, other: &Weight) {
@@ -71,6 +74,7 @@ impl Weight {
         self.unseen_bytes += other.unseen_bytes;
         self.unseen_blocks += other.unseen_blocks;
         self.variance += other.variance;
+        self.doubt_bytes += other.doubt_bytes;
         self.rounding_bytes += other.rounding_bytes;
         self.lacks_requests |= other.lacks_requests;
     }
@@ -111,12 +115,9 @@ impl Weights {
 
     /// Sampled blocks whose own sizes are gone are weighted by their mean size.
     pub fn add_total(&mut self, Remainder { left, doubt_bytes, .. }: &Remainder) {
-        if left.blocks > 0 {
-            let variance = (*doubt_bytes as f64).powi(2);
-            self.add(
-                left.stack,
-                Weight { variance, ..Weight::exact(left.blocks, left.block_bytes) },
-            );
+        if left.blocks > 0 || *doubt_bytes > 0 {
+            let exact = Weight::exact(left.blocks, left.block_bytes);
+            self.add(left.stack, Weight { doubt_bytes: *doubt_bytes as f64, ..exact });
         }
     }
 
@@ -133,8 +134,8 @@ impl Weights {
             weight.unseen_blocks = blocks * others;
             weight.unseen_bytes = bytes * others;
             weight.rounding_bytes *= others + 1.0;
-            weight.variance *= (others + 1.0).powi(2);
-            weight.variance += bytes * mean_bytes * others * (others + 1.0);
+            weight.doubt_bytes *= others + 1.0;
+            weight.variance = bytes * mean_bytes * others * (others + 1.0);
         }
         self.by_stack.entry(stack).or_default().merge(&weight);
     }
@@ -149,9 +150,13 @@ impl Weights {
         self.interval_bytes.is_some()
     }
 
-    /// Stacks were sampled, or some frees could not be traced to their sites.
+    /// Some frees could not be traced to their sites.
+    pub fn is_in_doubt(&self) -> bool {
+        self.by_stack.values().any(|weight| weight.doubt_bytes > 0.0)
+    }
+
     pub fn is_estimated(&self) -> bool {
-        self.is_sampled() || self.by_stack.values().any(|weight| weight.variance > 0.0)
+        self.is_sampled() || self.is_in_doubt()
     }
 
     pub fn get(&self, stack: Option<StackId>) -> Weight {

@@ -5,7 +5,6 @@ use std::fmt;
 use poolscope_schema::note::Basis;
 
 use super::held::{Census, Held};
-use super::remainder::bytes_left;
 use super::{PoolState, overlap, sum};
 use crate::trace::Trace;
 use crate::units::{count, counted, size};
@@ -90,7 +89,7 @@ impl fmt::Display for Caveat {
                     write!(f, "; {freed} of that has since been freed")?;
                 }
                 if is_shared {
-                    write!(f, ", which is shared among the sites that have blocks of those sizes")?;
+                    write!(f, ", by estimate: more than one owner has blocks of those sizes")?;
                 }
                 Ok(())
             }
@@ -133,7 +132,7 @@ pub(super) fn account(trace: &Trace, held: &Held, census: Census, state: &mut Po
     if !held.site_totals.is_empty() {
         let bytes = sum(held.site_totals.iter().map(|site| site.block_bytes));
         let blocks = sum(held.site_totals.iter().map(|site| site.blocks));
-        let left_bytes = bytes_left(&state.site_totals);
+        let left_bytes = super::remainder::bytes_left(&state.site_totals);
         listed_bytes = listed_bytes.saturating_add(left_bytes);
         let is_shared = state.site_totals.iter().any(|site| site.doubt_bytes > 0);
         let freed_bytes = bytes.saturating_sub(left_bytes);

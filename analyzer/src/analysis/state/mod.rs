@@ -63,9 +63,16 @@ impl PoolState {
         self.blocks.iter().filter(|block| !block.flags.has(Flags::PENDING))
     }
 
-    /// The segments, cut into used, pending and free blocks. `None` if they are not known.
+    /// The segments, cut into used, pending and free blocks. `None` if they are not known, or if a
+    /// budget kept blocks without their places, which would pass for free.
     pub fn layout(&self) -> Option<Layout> {
-        Some(Layout::new(self.segments.as_ref()?, &self.blocks))
+        let segments = self.segments.as_ref().filter(|_| self.summed_bytes() == 0)?;
+        Some(Layout::new(segments, &self.blocks))
+    }
+
+    /// What is left of the blocks that are known only as totals.
+    pub fn summed_bytes(&self) -> u64 {
+        remainder::bytes_left(&self.site_totals)
     }
 }
 
@@ -176,11 +183,16 @@ impl<'a> States<'a> {
                  snapshot, a newer profiler trace, or `poolscope record`",
             ));
         }
-        let site_totals = remainder::remainders(&held.site_totals, &held.unmatched_frees);
+        let known = totals_before(self.trace, self.pool, held.seq);
+        let listed_bytes = census.bytes.saturating_sub(census.pending_bytes);
+        let unlisted_bytes =
+            known.map_or(0, |own| own.allocated_bytes.saturating_sub(listed_bytes));
+        let site_totals =
+            remainder::remainders(&held.site_totals, &held.unmatched_frees, unlisted_bytes);
         let site_bytes = remainder::bytes_left(&site_totals);
         let segments: Vec<Segment> = held.segments.segments().copied().collect();
         let reserved_bytes = sum(segments.iter().map(|segment| segment.size_bytes));
-        let totals = totals_before(self.trace, self.pool, held.seq).unwrap_or_else(|| Totals {
+        let totals = known.unwrap_or_else(|| Totals {
             allocated_bytes: sum([census.bytes, site_bytes]).saturating_sub(census.pending_bytes),
             pending_bytes: census.pending_bytes,
             reserved_bytes: (!segments.is_empty()).then_some(reserved_bytes),

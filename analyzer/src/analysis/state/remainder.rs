@@ -1,7 +1,8 @@
 //! What is left of the blocks that a checkpoint gave only as totals by call site.
 //!
 //! A later free of such a block names no site, but its size names a class. Where one site has all of
-//! that class, the free is surely its own. Otherwise the sites share it in proportion.
+//! that class, the free is surely its own. Otherwise the sites share it in proportion, and so do the
+//! blocks that the trace never held, whose sizes may be any.
 
 use poolscope_schema::note::SiteTotal;
 
@@ -22,7 +23,6 @@ impl ByClass {
         self.0[more.size_class()].add(more);
     }
 
-    #[cfg(test)]
     pub fn total(&self) -> SiteTotal {
         let mut total = SiteTotal::default();
         self.0.iter().for_each(|&class| total.add(class));
@@ -32,35 +32,46 @@ impl ByClass {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Remainder {
-    /// As the checkpoint has it.
-    pub kept: SiteTotal,
     pub left: SiteTotal,
+    /// What is surely left.
+    pub least: SiteTotal,
     /// The most that the bytes left can be off by.
     pub doubt_bytes: u64,
 }
 
-pub(super) fn remainders(totals: &[SiteTotal], freed: &ByClass) -> Vec<Remainder> {
-    let mut all = ByClass::default();
+/// `unlisted_bytes` is what the pool holds now, beyond its listed blocks.
+pub(super) fn remainders(
+    totals: &[SiteTotal],
+    freed: &ByClass,
+    unlisted_bytes: u64,
+) -> Vec<Remainder> {
+    let (mut all, mut passed) = (ByClass::default(), ByClass::default());
     totals.iter().for_each(|&total| all.add(total));
-    let mut passed = ByClass::default();
+    // What the checkpoint neither listed nor summed, such as a child's inheritance.
+    let foreign_bytes =
+        sum([unlisted_bytes, freed.total().block_bytes]).saturating_sub(all.total().block_bytes);
+    let scaled = |amount: u64, part: u64, whole: u64| {
+        (u128::from(amount) * u128::from(part) / u128::from(whole.max(1))) as u64
+    };
     let remainder = |&kept: &SiteTotal| {
         let [all, freed, before] = [&all, freed, &passed].map(|sums| sums.0[kept.size_class()]);
         passed.add(kept);
+        let whole = sum([all.block_bytes, foreign_bytes.min(freed.block_bytes)]);
+        let rest = whole.saturating_sub(freed.block_bytes);
         // Running sums are what is rounded, so that the shares add up.
-        let share = |amount: fn(SiteTotal) -> u64| {
-            let left = u128::from(amount(all).saturating_sub(amount(freed)));
-            let up_to = |sum: u64| (u128::from(sum) * left / u128::from(amount(all).max(1))) as u64;
-            up_to(sum([amount(before), amount(kept)])) - up_to(amount(before))
-        };
-        let bytes = share(|total| total.block_bytes);
+        let [from, to] = [before.block_bytes, sum([before.block_bytes, kept.block_bytes])];
+        let bytes = scaled(to, rest, whole) - scaled(from, rest, whole);
         let least = kept.block_bytes.saturating_sub(freed.block_bytes);
-        let most = kept.block_bytes.min(all.block_bytes.saturating_sub(freed.block_bytes));
-        let blocks = share(|total| total.blocks).max((bytes > 0).into());
-        Remainder {
-            kept,
-            left: SiteTotal { blocks, block_bytes: bytes, ..kept },
-            doubt_bytes: bytes.abs_diff(least).max(bytes.abs_diff(most)),
-        }
+        let most = kept.block_bytes.min(rest);
+        let part = |block_bytes: u64| {
+            let blocks = match kept.block_bytes == whole {
+                true => kept.blocks.saturating_sub(freed.blocks),
+                false => scaled(kept.blocks, block_bytes, kept.block_bytes),
+            };
+            SiteTotal { blocks: blocks.max((block_bytes > 0).into()), block_bytes, ..kept }
+        };
+        let doubt_bytes = bytes.abs_diff(least).max(bytes.abs_diff(most));
+        Remainder { left: part(bytes), least: part(least), doubt_bytes }
     };
     totals.iter().map(remainder).collect()
 }
@@ -85,7 +96,7 @@ mod tests {
         let totals = [total(1, 10, 200), total(2, 10, 4096), total(3, 30, 64), total(4, 10, 64)];
         let mut freed = ByClass::default();
         [total(0, 4, 4096), total(0, 20, 64)].into_iter().for_each(|some| freed.add(some));
-        let found = remainders(&totals, &freed);
+        let found = remainders(&totals, &freed, 2000 + 6 * 4096 + 20 * 64);
         let found: Vec<_> = found.iter().map(|one| (one.left, one.doubt_bytes)).collect();
         let expected = [
             (total(1, 10, 200), 0),
@@ -94,5 +105,12 @@ mod tests {
             (total(4, 5, 64), 5 * 64),
         ];
         assert_eq!(found, expected);
+
+        // The frees may all have been of inherited blocks.
+        let mut freed = ByClass::default();
+        freed.add(total(0, 10, 200));
+        let found = remainders(&totals[..1], &freed, 2000);
+        assert_eq!((found[0].left, found[0].doubt_bytes), (total(1, 5, 200), 1000));
+        assert_eq!(found[0].least, total(1, 0, 200));
     }
 }

@@ -209,6 +209,10 @@ fn an_outline_answers_only_at_its_checkpoints() {
         [Caveat::SiteTotals { blocks: 1, bytes: 10, freed_bytes: 10, is_shared: false }]
     );
     assert_eq!(at_end.blocks, [block(32, 20)]);
+    // Blocks without a place would pass for free ones.
+    let [before, after] = [PoolState::at(&trace, POOL, 4).unwrap(), at_end]
+        .map(|state| PoolState { segments: Some(vec![segment(16, 100)]), ..state }.layout());
+    assert!(before.is_none() && after.is_some());
 }
 
 #[test]

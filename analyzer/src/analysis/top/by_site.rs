@@ -53,7 +53,7 @@ pub(super) fn rank(
     };
     Ranking {
         estimated: both.is_estimated(),
-        sampled: both.is_sampled(),
+        in_doubt: both.is_in_doubt(),
         remarks: stacks.remarks().to_vec(),
         ..Ranking::of(tallies.collect(), request, describe)
     }

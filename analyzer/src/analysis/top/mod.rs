@@ -15,7 +15,7 @@ use super::moment::{Moment, Position};
 use super::sites::{Grouping, Site, Weight};
 use super::state::{Caveat, Selection, sum};
 use crate::trace::Trace;
-use crate::{Error, Result};
+use crate::{Error, Result, units};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
@@ -67,8 +67,11 @@ pub struct Top {
     pub unlisted_bytes: u64,
     /// The rows rest on sampled stacks, or on a budget's totals by call site.
     pub estimated: bool,
+    /// They rest on those totals, so they may be biased.
     #[serde(skip)]
-    pub sampled: bool,
+    pub in_doubt: bool,
+    /// Live bytes in those totals, which the filter can neither take nor refuse.
+    pub undecided_bytes: u64,
     pub since: Option<Since>,
     /// Largest first. With `since`, those that grew, and their `bytes` are the growth.
     pub sites: Vec<Row>,
@@ -85,6 +88,9 @@ pub struct Since {
     pub allocated_bytes: u64,
     pub live_bytes: u64,
     pub live_blocks: u64,
+    /// How far [`Top::unlisted_bytes`] has fallen since. A site that replaced those blocks seems to
+    /// have grown.
+    pub unlisted_freed_bytes: u64,
     /// The rows that hold less than they did, whose `bytes` are the fall. Largest first.
     pub shrunk: Vec<Row>,
 }
@@ -130,7 +136,7 @@ struct Ranking {
     other_sites: usize,
     other_bytes: u64,
     estimated: bool,
-    sampled: bool,
+    in_doubt: bool,
     remarks: Vec<String>,
 }
 
@@ -200,6 +206,21 @@ impl Top {
         remarks
             .extend(fallback.map(|e| format!("{e}, so blocks are grouped by size: {}", e.help())));
 
+        let undecided_bytes = request.selection.description().map_or(0, |_| state.summed_bytes());
+        if undecided_bytes > 0 {
+            let bytes = units::size(undecided_bytes);
+            remarks.push(format!("the filter cannot be applied to the {bytes} in those totals, so they are not counted"));
+        }
+        let unlisted_freed_bytes = earlier
+            .as_ref()
+            .map_or(0, |earlier| earlier.unlisted_bytes.saturating_sub(state.unlisted_bytes));
+        if unlisted_freed_bytes > 0 {
+            remarks.push(format!(
+                "{} of unlisted blocks were freed between the moments: a site that replaced them seems to have grown",
+                units::size(unlisted_freed_bytes)
+            ));
+        }
+
         let sites = |grouping| by_site::rank(trace, pool, grouping, [&before, &after], request);
         let mut ranking = match by {
             By::Site => sites(Grouping::OwnLine),
@@ -221,12 +242,14 @@ impl Top {
             live_blocks: after.blocks,
             unlisted_bytes: state.unlisted_bytes,
             estimated: ranking.estimated,
-            sampled: ranking.sampled,
+            in_doubt: ranking.in_doubt,
+            undecided_bytes,
             since: since.zip(earlier).map(|(at, earlier)| Since {
                 at,
                 allocated_bytes: earlier.totals.allocated_bytes,
                 live_bytes: before.bytes,
                 live_blocks: before.blocks,
+                unlisted_freed_bytes,
                 shrunk: ranking.shrunk,
             }),
             sites: ranking.grown,

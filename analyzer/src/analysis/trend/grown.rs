@@ -38,8 +38,11 @@ pub fn sites(
     match Top::of(trace, pool, &request) {
         Ok(top) => {
             remarks.extend(top.remarks);
-            // A difference that sampling alone could make is none.
-            let is_clear = |site: &Site| site.bytes / 2 > site.error_bytes.unwrap_or(0);
+            // A difference that sampling, or the replacing of inherited blocks, could make is none.
+            let replaced = top.since.map_or(0, |since| since.unlisted_freed_bytes);
+            let is_clear = |site: &Site| {
+                site.bytes.saturating_sub(replaced) / 2 > site.error_bytes.unwrap_or(0)
+            };
             top.sites.into_iter().map(|row| row.site).filter(is_clear).take(limit).collect()
         }
         Err(error) => {

@@ -159,12 +159,19 @@ impl Why {
             Some(number) => {
                 let found =
                     number.checked_sub(lost.saturating_add(1)).and_then(|at| seqs.get(at as usize));
-                let help = format!("it has {}", counted(self.failures, "failed allocation"));
-                Some(
-                    found.ok_or_else(|| {
-                        Error::lacks(trace.path(), format!("failure {number}"), help)
-                    })?,
-                )
+                let (what, help) = match number {
+                    1.. if number <= lost => (
+                        format!("event of failure {number}"),
+                        format!(
+                            "the disk budget took it; for the first two, try `poolscope top --at oom:{number}`"
+                        ),
+                    ),
+                    _ => (
+                        format!("failure {number}"),
+                        format!("it has {}", counted(self.failures, "failed allocation")),
+                    ),
+                };
+                Some(found.ok_or_else(|| Error::lacks(trace.path(), what, help))?)
             }
         };
 

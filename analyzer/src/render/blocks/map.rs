@@ -139,7 +139,7 @@ fn legend(report: &Blocks, map: &Map, pins: &[Pinned]) -> Vec<(Swatch, &'static 
 }
 
 fn notes(report: &Blocks, map: &Map, hidden: usize) -> Vec<String> {
-    let no_segments = "The trace has no segments: a bar is a cluster of live addresses, and what \
+    let no_segments = "The free blocks are not known: a bar is a cluster of live addresses, and what \
                        lies between its blocks may be free or may not belong to the pool.";
     let notes = [
         map.sections.iter().all(|s| s.size_bytes() == 0).then(|| "Nothing is held.".to_owned()),

@@ -17,7 +17,7 @@ pub fn text(report: &Blocks) -> String {
     }
     match &report.free_blocks {
         None => sections.push(
-            "The trace does not say which ranges this pool holds, so its free blocks are unknown.\n"
+            "The trace lacks this pool's segments, or some blocks' places, so its free blocks are unknown.\n"
                 .into(),
         ),
         Some(free) if free.is_empty() => {}

@@ -186,8 +186,11 @@ impl<'a> TraceCopy<'a> {
             blocks: state.blocks.into_iter().map(|block| Block { seq: None, ..block }).collect(),
             segments: segments.map(|segment| Segment { seq: None, ..segment }).collect(),
             // An estimate must not be stored as a fact.
-            sites: (state.site_totals.iter())
-                .map(|site| if site.doubt_bytes == 0 { site.left } else { site.kept })
+            sites: state
+                .site_totals
+                .iter()
+                .map(|site| site.least)
+                .filter(|site| site.blocks > 0)
                 .collect(),
             ..Default::default()
         });

@@ -172,7 +172,7 @@ export function fragmentationMap(map, failedBytes) {
   const remarks = [
     map.has_segments
       ? "Each outline is a segment taken from the system. A request needs one free stretch inside a segment."
-      : "The trace has no segments, so the space between live blocks may be free or may not be the pool's.",
+      : "The free blocks are not known, so the space between live blocks may be free or may not be the pool's.",
     "Point at a block for its owner.",
     layout.placed.some(({ cell }) => cell.blocks > 1)
       ? "Runs of small blocks are joined, and filled as high as they are full."

@@ -67,7 +67,7 @@ pub struct Series {
     /// The pool is the heap of a Python that keeps its small objects elsewhere.
     #[serde(skip)]
     pub hides_small_objects: bool,
-    /// An allocation failed, or the kernel killed the process for its memory.
+    /// The run ended for lack of memory.
     #[serde(skip)]
     pub(super) ran_out: bool,
 }
@@ -215,7 +215,8 @@ impl Series {
         if let Some(seqs) = sequel.filter(|_| !series.grows()) {
             let filter = filter.clone().only_seqs(seqs);
             let mut later = Series::of_pool(trace, pool, &By::Events, &filter, progress)?;
-            if later.grows() {
+            // Below the steps' own peak, gathering results or filling a cache costs the job nothing.
+            if later.grows() && later.peaks().into_iter().max() > series.peaks().into_iter().max() {
                 let point = series.point;
                 later
                     .remarks

@@ -59,9 +59,11 @@ impl LiveSet {
                     self.blocks.remove(&address)
                 };
                 if freed.is_none() && !shape.flags.has(Flags::UNCOUNTED) {
-                    let unmatched = &mut self.unmatched_frees;
-                    unmatched.blocks += 1;
-                    unmatched.block_bytes = unmatched.block_bytes.saturating_add(shape.block_bytes);
+                    self.unmatched_frees.add(SiteTotal {
+                        stack: None,
+                        blocks: 1,
+                        block_bytes: shape.block_bytes,
+                    });
                 }
                 freed
             }

@@ -308,7 +308,7 @@ pub struct Segment {
     pub private_pool: Option<u32>,
 }
 
-/// The live blocks of one call site, summed.
+/// The allocated blocks of one call site and [class of size](SiteTotal::size_class), summed.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct SiteTotal {
     pub stack: Option<StackId>,

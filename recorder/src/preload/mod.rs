@@ -98,19 +98,18 @@ pub fn describe_allocator() -> (&'static str, Option<u64>) {
 
 /// Says what the hooks cannot see of this process's allocator.
 pub fn remark_on_allocator(session: &Session) {
-    if let Some(allocator) = next::resolved().filter(|allocator| !allocator.knows_sizes) {
-        let text =
-            format!("malloc comes from {}, whose heap cannot be recorded", allocator.library);
-        session.note(None, Body::Remark { text });
-    } else if let Some(allocator) = next::resolved().filter(|allocator| !allocator.is_glibc) {
-        let mut text =
-            format!("malloc comes from {}: its reserved total is unknown", allocator.library);
-        let unrecorded = Some("new, delete and other functions");
-        #[cfg(target_arch = "x86_64")]
-        let unrecorded = side_doors::unrecorded().unwrap_or(unrecorded);
-        if let Some(functions) = unrecorded {
-            text += &format!(", and calls to its own {functions} are not recorded");
-        }
-        session.note(None, Body::Remark { text });
-    }
+    let Some(allocator) = next::resolved() else { return };
+    let unrecorded = Some("new, delete and other functions");
+    #[cfg(target_arch = "x86_64")]
+    let unrecorded = side_doors::unrecorded().unwrap_or(unrecorded);
+    let lack = match unrecorded {
+        _ if !allocator.knows_sizes => ", whose heap cannot be recorded".to_owned(),
+        _ if allocator.is_glibc => return,
+        Some(functions) => format!(
+            ": its reserved total is unknown, and calls to its own {functions} are not recorded"
+        ),
+        None => ": its reserved total is unknown".to_owned(),
+    };
+    let text = format!("malloc comes from {}{lack}", allocator.library);
+    session.note(None, Body::Remark { text });
 }

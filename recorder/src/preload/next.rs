@@ -22,7 +22,8 @@ pub struct Allocator {
     pub memalign: unsafe extern "C" fn(usize, usize) -> Pointer,
     pub usable_size: unsafe extern "C" fn(Pointer) -> usize,
     pub is_glibc: bool,
-    /// `usable_size` understands this allocator's blocks, and it is no sanitizer's. If not, the heap cannot be recorded.
+    /// `usable_size` understands this allocator's blocks, and it is no sanitizer's. If not, the
+    /// heap cannot be recorded.
     pub knows_sizes: bool,
     /// The file that malloc is in, without its directory.
     pub library: &'static str,

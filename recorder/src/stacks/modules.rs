@@ -164,7 +164,8 @@ impl Loaded {
 
     /// `patchelf`, which most wheels have been through, moves it far from the first page.
     fn build_id(&self) -> Option<&[u8]> {
-        let of_kind = |kind| self.headers().iter().filter(move |header| header.p_type == kind);
+        let headers = self.headers();
+        let of_kind = |kind| headers.iter().filter(move |header| header.p_type == kind);
         let end = |header: &Elf64_Phdr| header.p_vaddr.saturating_add(header.p_filesz);
         let is_loaded = |notes: &&Elf64_Phdr| {
             let mut readable = of_kind(libc::PT_LOAD).filter(|load| load.p_flags & libc::PF_R != 0);

@@ -35,12 +35,17 @@
 
 #![deny(unsafe_code)]
 
-// Data goes one way: input → trace → scan → analysis and replay → render. `cli` calls them in that
-// order. They are public for the executable, the tests and the fuzzers, and change without notice.
+// Data goes one way: input → trace → scan → analysis → replay → diagnose → render and export. `cli`
+// calls them in that order. They are public for the executable, the tests and the fuzzers, and
+// change without notice.
 #[doc(hidden)]
 pub mod analysis;
 #[doc(hidden)]
 pub mod cli;
+#[doc(hidden)]
+pub mod diagnose;
+#[doc(hidden)]
+pub mod export;
 #[doc(hidden)]
 pub mod input;
 #[doc(hidden)]
@@ -56,6 +61,7 @@ pub mod units;
 
 mod error;
 mod limits;
+mod pytorch_settings;
 mod reader;
 
 pub use error::{Error, Result};

@@ -21,6 +21,10 @@ pub const PICKLE_BYTES_PER_BYTE: u64 = 4;
 pub const PICKLE_GRACE_BYTES: u64 = 64 << 20;
 /// The values of all the series in one input.
 pub const SERIES_POINTS: usize = 2_000_000;
+/// The GPUs, containers or processes of one log.
+pub const SERIES: usize = 10_000;
+/// How far a text of no known format is searched for a size or a report of a failure.
+pub const SEARCHED_TEXT_BYTES: u64 = 256 << 20;
 /// The distinct names of operators, functions and ranges in a profiler trace, together.
 pub const PROFILER_NAMES_BYTES: usize = 64 << 20;
 /// Beyond this, a profiler trace's shortest ranges do not become phases, and a remark says so.

@@ -7,8 +7,9 @@ use std::ops::{Bound, RangeBounds};
 use std::path::Path;
 
 use poolscope_schema::chunk::PoolSummary;
+use poolscope_schema::fact::Description;
 use poolscope_schema::note::{Pool, Process};
-use poolscope_schema::{Columns, Event, Note, PoolId};
+use poolscope_schema::{Columns, Event, FactNote, Note, PoolId};
 
 use crate::trace::{Damage, Trace};
 use crate::{Result, input};
@@ -19,7 +20,7 @@ use crate::{Result, input};
 ///
 /// Files are mapped. So that one that shrinks gives [`Error::Changed`](crate::Error::Changed), the
 /// first reader installs a handler for `SIGBUS`, which passes any other fault to the handler before it.
-pub struct Reader(Trace);
+pub struct Reader(Trace, Vec<Pool>);
 
 impl Reader {
     /// Opens a file of any format, told by its content. The trace of a killed or running process
@@ -31,12 +32,17 @@ impl Reader {
     /// assert_eq!(error.help(), "check the path and its permissions");
     /// ```
     pub fn open(path: impl AsRef<Path>) -> Result<Reader> {
-        input::open(path.as_ref(), &input::Options::default()).map(Reader)
+        input::open(path.as_ref(), &input::Options::default()).map(Reader::of)
     }
 
     /// Reads a stream of any format, through a temporary file. Errors call it `name`.
     pub fn from_stream(name: impl AsRef<Path>, stream: impl Read) -> Result<Reader> {
-        input::read(name.as_ref(), stream, &input::Options::default()).map(Reader)
+        input::read(name.as_ref(), stream, &input::Options::default()).map(Reader::of)
+    }
+
+    fn of(trace: Trace) -> Reader {
+        let pools = trace.meta().all_pools().cloned().collect();
+        Reader(trace, pools)
     }
 
     /// Who made the trace.
@@ -44,9 +50,14 @@ impl Reader {
         &self.0.meta().process
     }
 
-    /// The allocators whose events the trace holds.
+    /// The allocators whose events the trace holds. Pools of mappings come last.
     pub fn pools(&self) -> &[Pool] {
-        &self.0.meta().pools
+        &self.1
+    }
+
+    /// What a pool is: where its memory lies, what it holds, and which pool it draws from.
+    pub fn description(&self, pool: PoolId) -> Description {
+        self.0.meta().description(pool)
     }
 
     /// A pool's counts, peaks and totals over the whole trace; `None` if it has no events. This
@@ -80,9 +91,20 @@ impl Reader {
         self.0.check_unchanged()
     }
 
-    /// Everything that is not an event, in the file's order: phases, marks, samples, stacks, gaps.
+    /// The phases, marks, samples, stacks and gaps, in the file's order.
     pub fn notes(&self) -> impl Iterator<Item = Note> {
         self.0.notes()
+    }
+
+    /// Everything that is neither an event nor one of the [`notes`](Reader::notes).
+    pub fn facts(&self) -> impl Iterator<Item = FactNote> {
+        self.0.facts()
+    }
+
+    /// How many events, notes and other parts a newer poolscope wrote that this one does not know.
+    /// They are left out of everything else.
+    pub fn stepped_over(&self) -> u64 {
+        self.0.stepped_over().count()
     }
 
     /// What could not be read. Ask after visiting events, since decoding can find more.

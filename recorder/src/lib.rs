@@ -39,11 +39,10 @@ pub mod launch;
 mod options;
 #[cfg(feature = "preload")]
 mod preload;
-mod ring;
 #[cfg(feature = "sealer")]
 mod sealer;
+mod spool;
 mod stacks;
-mod station;
 mod sys;
 mod writer;
 
@@ -52,5 +51,5 @@ pub use api::{
 };
 #[cfg(feature = "sealer")]
 pub use api::{Recording, start};
-pub use options::{Options, Pools, Stacks};
+pub use options::{HeapMode, Options, Pools, Stacks};
 pub use poolscope_schema::Kind;

@@ -51,6 +51,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--record", metavar="DIR")
     parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--grow", type=int, default=0, metavar="TOKENS")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
@@ -63,7 +64,7 @@ def main() -> None:
         optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     with poolscope.phase("train"):
         for step in range(options.steps):
-            loss_of(model, 16, 64 + step * options.grow, options.device).backward()
+            loss_of(model, options.batch, 64 + step * options.grow, options.device).backward()
             optimizer.step()
             optimizer.zero_grad()
     poolscope.mark("trained")

@@ -5,7 +5,7 @@
 pub enum Error {
     #[error("it does not start like a poolscope trace")]
     NotATrace,
-    #[error("it uses format {found}, but this build reads format {supported}")]
+    #[error("it uses format {found}, but this build reads formats 1 to {supported}")]
     UnsupportedFormat { found: u32, supported: u32 },
     #[error("it ends in the middle of {what}")]
     Truncated { what: &'static str },

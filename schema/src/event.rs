@@ -66,6 +66,10 @@ impl Flags {
     pub const EXPANDABLE: Flags = Flags(16);
     /// A segment that serves the allocator's small requests.
     pub const SMALL: Flags = Flags(32);
+    /// An allocation by `calloc`.
+    pub const ZEROED: Flags = Flags(64);
+    /// An allocation that asked for more than malloc's own alignment.
+    pub const ALIGNED: Flags = Flags(128);
 
     #[inline]
     pub fn has(self, flag: Flags) -> bool {

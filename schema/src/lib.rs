@@ -2,7 +2,8 @@
 //! encodes and decodes, and leaves files, locks and threads to its callers.
 //!
 //! A trace is a series of [`record`]s. Events travel in column [`chunk`]s, which decode into a
-//! [`Batch`]; everything else is a [`Note`]. A running process writes to a [`spool`] first.
+//! [`Batch`]; everything else is a [`Note`] or a [`Fact`]. A running process writes to a [`spool`]
+//! first.
 //!
 //! An importer writes a trace with a [`TraceWriter`]. To read one, the `poolscope` crate is easier
 //! than the loop below, and also gets past damage.
@@ -39,15 +40,19 @@
 // Without chunks nothing is decoded.
 #![cfg_attr(not(feature = "chunks"), allow(dead_code))]
 
+mod entries;
 mod error;
 mod event;
+pub mod fact;
 pub mod note;
 pub mod record;
 pub mod spool;
 mod wire;
 
+pub use entries::Entries;
 pub use error::Error;
 pub use event::{Event, Flags, Kind, PoolId, Shape, StackId, Totals};
+pub use fact::{Fact, FactNote};
 pub use note::{Body, Note};
 
 #[cfg(feature = "chunks")]
@@ -60,4 +65,4 @@ mod writer;
 #[cfg(feature = "chunks")]
 pub use chunk::{Batch, Columns, Summary};
 #[cfg(feature = "chunks")]
-pub use writer::{NoteEncoder, TraceWriter, decode_notes};
+pub use writer::{NoteEncoder, TraceWriter, decode_entries, decode_notes};

@@ -1,5 +1,5 @@
-//! Everything in a trace that is not an event. The order of variants and fields is the format:
-//! add variants at the end, and keep `docs/format.md` in step.
+//! The notes of format 1. The order of their variants and fields is the format, and programs rely on
+//! these types as they are, so anything new is a [`Fact`](crate::Fact).
 
 use serde::{Deserialize, Serialize};
 
@@ -8,12 +8,13 @@ use crate::{Flags, PoolId, StackId, Totals};
 /// The key of a pool's setting that names the `ulimit` which its capacity is.
 pub const LIMIT_SETTING: &str = "limit";
 
-/// The remarks by which a reader knows that a budget dropped marks and spans.
+/// The remarks that come with [`Fact::HistoryThinned`](crate::Fact::HistoryThinned). In format 1
+/// they stand in its place.
 pub const LOST_HISTORY: &str =
     "to stay within its budget, the trace gave up its oldest marks and finished phases";
 pub const LOST_IN_USE: &str = "to stay within its budget, the trace gave up some stacks, phases and labels that were still in use";
 
-/// A fact, and where in the trace it holds.
+/// Something that is not an event, and its place in the trace.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Note {
     /// The sequence id of the next event: the note stands just before it.
@@ -105,7 +106,7 @@ pub struct Process {
     pub trace_id: u64,
     /// Shared by the traces of one run.
     pub run_id: String,
-    /// `preload`, `library`, `sampler`, or the format that was imported.
+    /// `preload`, `library`, `attach`, `sampler`, or the format that was imported.
     pub source: String,
     pub command: Vec<String>,
     pub executable: String,
@@ -216,6 +217,10 @@ pub enum Ending {
         out_of_memory: bool,
     },
 }
+
+/// The path of the [`Module`] that stands for all code which a runtime compiled while it ran. Its
+/// offsets are addresses.
+pub const COMPILED_CODE: &str = "[compiled]";
 
 /// A loaded executable or shared library.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]

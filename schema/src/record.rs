@@ -8,14 +8,14 @@
 //! | | | CRC-32 of the payload | 4 |
 //! | | | CRC-32 of the 12 bytes above | 4 |
 
+pub use crate::wire::MAX_PAYLOAD_BYTES;
 use crate::{Error, Note, wire};
 
 pub const MAGIC: [u8; 8] = *b"\x89PSCOPE\n";
-pub const FORMAT_VERSION: u32 = 1;
+/// The format that this build writes. It reads all earlier ones too.
+pub const FORMAT_VERSION: u32 = 2;
 pub const FILE_HEADER_BYTES: usize = 12;
 pub const RECORD_HEADER_BYTES: usize = 16;
-/// The most that one record may hold, before or after decompression.
-pub const MAX_PAYLOAD_BYTES: usize = 32 << 20;
 
 const MARKER: [u8; 3] = [0xF5, b'P', b'R'];
 
@@ -44,6 +44,11 @@ pub fn append_file_header(out: &mut Vec<u8>) {
 
 /// Checks that `file` starts a trace of a format that this build reads.
 pub fn check_file_header(file: &[u8]) -> Result<(), Error> {
+    format_version(file).map(drop)
+}
+
+/// The format of the trace that `file` starts, if this build reads it.
+pub fn format_version(file: &[u8]) -> Result<u32, Error> {
     if file.is_empty() || !MAGIC.starts_with(&file[..file.len().min(MAGIC.len())]) {
         return Err(Error::NotATrace);
     }
@@ -51,7 +56,7 @@ pub fn check_file_header(file: &[u8]) -> Result<(), Error> {
         return Err(Error::Truncated { what: "the file header" });
     }
     match word(file, MAGIC.len()) {
-        FORMAT_VERSION => Ok(()),
+        known @ 1..=FORMAT_VERSION => Ok(known),
         found => Err(Error::UnsupportedFormat { found, supported: FORMAT_VERSION }),
     }
 }

@@ -5,7 +5,9 @@ use bincode::Options;
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::Error;
-use crate::record::MAX_PAYLOAD_BYTES;
+
+/// The most that one record may hold, before or after decompression.
+pub const MAX_PAYLOAD_BYTES: usize = 32 << 20;
 
 fn options() -> impl Options {
     bincode::DefaultOptions::new()
@@ -20,12 +22,48 @@ pub(crate) fn append(out: &mut Vec<u8>, value: &impl Serialize) {
     debug_assert!(written.is_ok());
 }
 
-/// Encodes without allocating. `None` if `out` is too short.
-pub(crate) fn write<'a>(out: &'a mut [u8], value: &impl Serialize) -> Option<&'a [u8]> {
-    let mut rest = &mut *out;
-    options().serialize_into(&mut rest, value).ok()?;
-    let unused = rest.len();
-    Some(&out[..out.len() - unused])
+/// Writes the same bytes as [`append`] for a value that is made of numbers, without allocating and
+/// in a fraction of the time. `out` must have room for nine bytes beyond the value.
+pub(crate) struct Numbers<'a> {
+    out: &'a mut [u8],
+    length: usize,
+}
+
+impl<'a> Numbers<'a> {
+    pub fn new(out: &'a mut [u8]) -> Numbers<'a> {
+        Numbers { out, length: 0 }
+    }
+
+    #[inline(always)]
+    pub fn byte(&mut self, value: u8) {
+        self.out[self.length] = value;
+        self.length += 1;
+    }
+
+    #[inline(always)]
+    pub fn number(&mut self, value: u64) {
+        let (first, more) = match value {
+            ..=250 => (value as u8, 0),
+            251..=0xffff => (251, 2),
+            0x1_0000..=0xffff_ffff => (252, 4),
+            _ => (253, 8),
+        };
+        self.byte(first);
+        self.out[self.length..][..8].copy_from_slice(&value.to_le_bytes());
+        self.length += more;
+    }
+
+    #[inline(always)]
+    pub fn optional(&mut self, value: Option<u64>) {
+        self.byte(value.is_some().into());
+        if let Some(value) = value {
+            self.number(value);
+        }
+    }
+
+    pub fn finish(self) -> &'a [u8] {
+        &self.out[..self.length]
+    }
 }
 
 /// Decodes from a slice, so every length is checked against the bytes that remain.

@@ -4,14 +4,14 @@ use std::io::{self, Write};
 
 use crate::chunk::{BatchBuilder, ChunkEncoder, inflate};
 use crate::record::{self, MAX_PAYLOAD_BYTES, RecordKind};
-use crate::{Body, Error, Event, Note, Summary, wire};
+use crate::{Body, Entries, Error, Event, FactNote, Note, Summary, wire};
 
 /// Notes gather into records of about this size.
 const NOTES_RECORD_BYTES: usize = 1 << 20;
 /// Below this, a zstd frame's own header eats what compression saves.
 const PACK_FROM_BYTES: usize = 128;
 
-/// Gathers notes into records.
+/// Gathers notes and facts into records.
 #[derive(Default)]
 pub struct NoteEncoder {
     framed: Vec<u8>,
@@ -20,6 +20,15 @@ pub struct NoteEncoder {
 impl NoteEncoder {
     /// Adds a note, and appends a record to `out` once enough have gathered.
     pub fn push(&mut self, note: &Note, out: &mut Vec<u8>) -> io::Result<()> {
+        self.push_entry(note, out)
+    }
+
+    /// The same for a fact.
+    pub fn push_fact(&mut self, fact: &FactNote, out: &mut Vec<u8>) -> io::Result<()> {
+        self.push_entry(fact, out)
+    }
+
+    fn push_entry(&mut self, note: &impl serde::Serialize, out: &mut Vec<u8>) -> io::Result<()> {
         let before = self.framed.len();
         wire::append_framed(&mut self.framed, note);
         let (bytes, limit) = ((self.framed.len() - before) as u64, MAX_PAYLOAD_BYTES as u64 / 2);
@@ -46,17 +55,22 @@ impl NoteEncoder {
 /// The notes of a [`RecordKind::NOTES`] or [`RecordKind::PACKED_NOTES`] record. Notes of kinds that
 /// this build does not know are stepped over.
 pub fn decode_notes(kind: RecordKind, payload: &[u8]) -> Result<Vec<Note>, Error> {
+    decode_entries(kind, payload).map(|entries| entries.notes)
+}
+
+/// The same with the record's facts, and with a count of what was stepped over.
+pub fn decode_entries(kind: RecordKind, payload: &[u8]) -> Result<Entries, Error> {
     let mut inflated = Vec::new();
     let mut rest = payload;
     if kind == RecordKind::PACKED_NOTES {
         inflate(&mut zstd::zstd_safe::DCtx::create(), payload, MAX_PAYLOAD_BYTES, &mut inflated)?;
         rest = &inflated;
     }
-    let mut notes = Vec::new();
+    let mut entries = Entries::default();
     while !rest.is_empty() {
-        notes.extend(wire::read(wire::take_framed(&mut rest, "a note")?, "a note").ok());
+        entries.read(wire::take_framed(&mut rest, "a note")?);
     }
-    Ok(notes)
+    Ok(entries)
 }
 
 /// Writes a whole trace, in one pass and bounded memory. This is how importers make one.
@@ -120,6 +134,11 @@ impl<W: Write> TraceWriter<W> {
             self.builder.set_totals(pool.id, pool.opening);
         }
         self.notes.push(note, &mut self.records)?;
+        self.write_records()
+    }
+
+    pub fn fact(&mut self, fact: &FactNote) -> io::Result<()> {
+        self.notes.push_fact(fact, &mut self.records)?;
         self.write_records()
     }
 

@@ -207,7 +207,8 @@ proptest! {
             *place.get_mut(&mut payload) = byte;
         }
         if let Ok(batch) = ChunkDecoder::default().decode(&payload, Columns::ALL) {
-            prop_assert_eq!(batch.events().count() as u64, Summary::decode(&payload).unwrap().events);
+            let summary = Summary::decode(&payload).unwrap();
+            prop_assert_eq!(batch.events().count() as u64 + summary.unknown_events(), summary.events);
             batch.opening().iter().for_each(|&(pool, _)| assert!(batch.curve(pool, &mut Curve::default())));
         }
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use poolscope_schema::spool::{Control, Drain, RawEvent, Slot, Source, Stop, word};
-use poolscope_schema::{Event, Kind, PoolId, Shape, StackId};
+use poolscope_schema::{Event, Flags, Kind, PoolId, Shape, StackId};
 use proptest::prelude::*;
 
 const FIRST: u64 = 1 << 18;
@@ -89,9 +89,10 @@ fn long_stretches_of_one_pool_fill_several_batches() {
         let random = (index * index).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 20;
         // Each way of having threads and stacks lasts for a while, and the last lasts past a batch.
         let (threads, stacks) = [(1, u64::MAX), (3, 30), (1, 2), (2, 1)][index as usize / 8400 % 4];
+        let flags = [Flags::NONE, Flags::ZEROED, Flags::ALIGNED][(random >> 16) as usize % 3];
         let kind = if index % 3 == 2 { Kind::Free } else { Kind::Allocate };
         let event = RawEvent {
-            shape: Shape::new(PoolId(0), kind, 1 + random % 9000),
+            shape: Shape { flags, ..Shape::new(PoolId(0), kind, 1 + random % 9000) },
             address: random,
             thread: (random % threads) as u32,
             stack: (random >> 8).is_multiple_of(stacks).then_some(StackId(random as u32 % 5)),

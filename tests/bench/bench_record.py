@@ -7,11 +7,12 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import workloads
-from harness import MIB, ONLY_INPUTS, POOLSCOPE, Round, interleave, median, report
+from harness import MIB, ONLY_INPUTS, POOLSCOPE, Cost, Round, interleave, median, report
 from workloads import Workload
 
 ROUNDS = int(os.environ.get("ROUNDS", 5))
@@ -30,12 +31,13 @@ def share(name: str, costs: Round) -> float:
 
 
 def measure(workload: Workload, scratch: Path) -> None:
-    contenders = {
+    contenders: dict[str, Callable[[], Cost]] = {
         mode: partial(workload.under_poolscope, scratch / mode, "--stacks", mode)
         for mode in TARGETS
     }
-    heaptrack = partial(workload.under_heaptrack, scratch / "heaptrack")
-    rounds = interleave({"heaptrack": heaptrack, "plain": workload.plain, **contenders}, ROUNDS)
+    contenders["heaptrack"] = partial(workload.under_heaptrack, scratch / "heaptrack")
+    contenders["plain"] = workload.plain
+    rounds = interleave(contenders, ROUNDS)
     (summary,) = workloads.ask("summary", scratch / "off")["traces"]
     events = summary["events"]
     if summary["lost_events"]:
@@ -44,12 +46,15 @@ def measure(workload: Workload, scratch: Path) -> None:
     def per_event(name: str) -> str:
         return f"{median(rounds, partial(added_s, name)) / events * 1e9:.0f} ns"
 
-    memray = partial(workload.under_memray, scratch / "memray")
-    memray_rounds = interleave({"plain": workload.without_memray, "memray": memray}, MEMRAY_ROUNDS)
-    memray_ns = median(memray_rounds, partial(added_s, "memray")) / events * 1e9
+    memray_ns = "not tried"
+    if workload.script is not None:
+        memray = partial(workload.under_memray, scratch / "memray")
+        pair: dict[str, Callable[[], Cost]] = {"plain": workload.without_memray, "memray": memray}
+        memray_s = median(interleave(pair, MEMRAY_ROUNDS), partial(added_s, "memray"))
+        memray_ns = f"{memray_s / events * 1e9:.0f} ns"
     report(
         f"{workload.name}, {events / 1e6:.1f} M events: CPU added to each by heaptrack / memray",
-        f"{per_event('heaptrack')} / {memray_ns:.0f} ns",
+        f"{per_event('heaptrack')} / {memray_ns}",
     )
     for mode, divisor in TARGETS.items():
         ratio = median(rounds, partial(share, mode))
@@ -133,6 +138,7 @@ def main() -> None:
         "churn2": workloads.churn(CHURN_EVENTS, threads=2),
         "python": workloads.python(),
         "sqlite": workloads.sqlite(),
+        "redis": workloads.redis(),
     }
     with tempfile.TemporaryDirectory(dir=workloads.WORK) as scratch:
         for name in sys.argv[1:] or [*by_name, "starts", "pauses"]:

@@ -1,4 +1,4 @@
-"""What recording tensors with Python stacks costs a training step on the CPU."""
+"""What a default recording, of tensors, the light heap and mappings, costs a step on the CPU."""
 
 from __future__ import annotations
 
@@ -104,8 +104,8 @@ def main() -> None:
         return
     WORK.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=WORK) as scratch:
-        measure_step("transformer", 1, 30, Path(scratch), 0.02)
-        measure_step("tiny model", 100, 20, Path(scratch), None)
+        measure_step("transformer", 1, 30, Path(scratch), 0.01)
+        measure_step("tiny model", 100, 40, Path(scratch), 0.12)
         measure_memory(Path(scratch))
 
 

@@ -6,7 +6,9 @@ import json
 import re
 import shutil
 import subprocess
+import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -48,19 +50,22 @@ class Workload:
     length: int = 1
     """Tells a workload's longer runs from its shorter ones."""
 
+    def run(self, *prefix: str | Path) -> Cost:
+        return run([*prefix, *self.command], self.env)
+
     def plain(self) -> Cost:
-        return run(self.command, self.env)
+        return self.run()
 
     def under_poolscope(self, directory: Path, *options: str) -> Cost:
         """Records into `directory`, replacing what it holds."""
         shutil.rmtree(directory, ignore_errors=True)
-        return run([POOLSCOPE, "record", "-o", directory, *options, "--", *self.command], self.env)
+        return self.run(POOLSCOPE, "record", "-o", directory, *options, "--")
 
     def under_heaptrack(self, directory: Path) -> Cost:
         """Records into `directory`, replacing what it holds."""
         shutil.rmtree(directory, ignore_errors=True)
         directory.mkdir(parents=True)
-        return run(["heaptrack", "-o", directory / "heaptrack", *self.command], self.env)
+        return self.run("heaptrack", "-o", directory / "heaptrack")
 
     def without_memray(self) -> Cost:
         """What `under_memray` costs less the tracking: the figure to subtract from it."""
@@ -123,6 +128,40 @@ def sqlite(repeats: int = 1) -> Workload:
     path = saved(f"items-{repeats}.sql", sql)
     command = ["sqlite3", ":memory:", f".read '{path}'"]
     return Workload("sqlite", command, script=script, length=repeats)
+
+
+class Redis(Workload):
+    """A server under `redis-benchmark`. The cost is the server's, and leaves the client out."""
+
+    SOCKET = WORK / "redis.sock"
+    TESTS = "set,get,incr,lpush,lpop,sadd,hset,zadd,lrange_100,mset"
+
+    def run(self, *prefix: str | Path) -> Cost:
+        self.SOCKET.unlink(missing_ok=True)
+        with ThreadPoolExecutor() as client:
+            load = client.submit(self.load)
+            cost = super().run(*prefix)
+            load.result()
+        return cost
+
+    def load(self) -> None:
+        deadline = time.monotonic() + 30
+        while not self.SOCKET.exists() and time.monotonic() < deadline:
+            time.sleep(0.005)
+        server = ["-s", str(self.SOCKET)]
+        requests = ["-n", str(self.length), "-P", "16", "-r", "100000", "-d", "100"]
+        try:
+            benchmark = ["redis-benchmark", *server, *requests, "-t", self.TESTS]
+            subprocess.run(benchmark, check=True, capture_output=True)
+        finally:
+            subprocess.run(["redis-cli", *server, "shutdown", "nosave"], check=True)
+
+
+def redis(requests: int = 80_000) -> Workload:
+    """`requests` is the number for each of ten commands, which are sent 16 at a time."""
+    WORK.mkdir(exist_ok=True)
+    options: list[str | Path] = ["--port", "0", "--save", "", "--unixsocket", Redis.SOCKET]
+    return Redis("Redis", ["redis-server", *options], length=requests)
 
 
 def only_file(directory: Path) -> Path:

@@ -1,9 +1,10 @@
 // A reader of the report: headless Chromium, and what a person does with the page.
 
 import assert from "node:assert/strict";
-import { execFileSync } from "node:child_process";
+import { execFileSync, spawn } from "node:child_process";
 import { readFileSync } from "node:fs";
 import { createRequire } from "node:module";
+import { createInterface } from "node:readline";
 
 const tools = new URL("../../target/tools/page/", import.meta.url);
 const { chromium } = createRequire(tools)("playwright-core");
@@ -12,6 +13,23 @@ const { chromium } = createRequire(tools)("playwright-core");
 export function ask(...words) {
   const options = { stdio: ["ignore", "pipe", "ignore"], maxBuffer: 1 << 30 };
   return JSON.parse(execFileSync(process.env.POOLSCOPE, [...words, "--json"], options));
+}
+
+const children = [];
+
+/** Starts a poolscope command, and waits for its first line of output or for its end. */
+export async function start(...words) {
+  const child = spawn(process.env.POOLSCOPE, words, { stdio: ["pipe", "pipe", "ignore"] });
+  children.push(child);
+  for await (const line of createInterface(child.stdout)) return { child, line };
+  return { child };
+}
+
+export function stopChildren() {
+  for (const child of children.splice(0)) {
+    child.stdin.end();
+    child.kill();
+  }
 }
 
 export const grouped = (number) => number.toLocaleString("en-US");
@@ -95,12 +113,38 @@ export class Reader {
     return this.page.$eval(selector, (canvas) => canvas.toDataURL());
   }
 
+  /** The separate patches of a canvas in which `least` pixels side by side have this color. Gives
+   * the place of the middle of each one's top, in the window. */
+  spotsOf(selector, color, least) {
+    const find = (canvas, [color, least]) => {
+      const { data, width } = canvas
+        .getContext("2d")
+        .getImageData(0, 0, canvas.width, canvas.height);
+      const [box, spots] = [canvas.getBoundingClientRect(), []];
+      for (let [at, run] = [0, 0]; at < data.length / 4; at++) {
+        const isLike = (part, index) => Math.abs(data[4 * at + index] - part) < 6;
+        if (color.every(isLike) && data[4 * at + 3] > 100) {
+          run++;
+          continue;
+        }
+        const [x, y] = [box.left + (at % width) - run / 2, box.top + Math.floor(at / width)];
+        const above = spots.find((own) => Math.abs(own.x - x) < 12 && y - own.bottom < 16);
+        if (run >= least && above) above.bottom = y;
+        else if (run >= least) spots.push({ x, y, bottom: y });
+        run = 0;
+      }
+      return spots;
+    };
+    return this.page.$eval(selector, find, [color, least]);
+  }
+
   /** Downloads a table, and gives its rows as objects. */
   async download(table) {
     const [file] = await Promise.all([
       this.page.waitForEvent("download"),
       this.press(table, "Download TSV"),
     ]);
+    this.downloaded = file.suggestedFilename();
     const lines = readFileSync(await file.path(), "utf8")
       .replace(/\n$/, "")
       .split("\n");
@@ -113,7 +157,9 @@ export class Reader {
   async close() {
     assert.deepEqual(this.errors, []);
     assert.ok(await this.page.evaluate(() => document.documentElement.scrollWidth <= innerWidth));
-    const own = this.url.startsWith("http") ? `${new URL(this.url).origin}/` : this.url;
+    const own = this.url.startsWith("http")
+      ? `${new URL(this.url).origin}/`
+      : this.url.split("#")[0];
     const isForeign = (url) => !url.startsWith(own) && !/^(blob|data):/.test(url);
     assert.deepEqual(this.requests.filter(isForeign), []);
     await this.page.close();

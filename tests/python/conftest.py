@@ -14,6 +14,9 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 TARGET = Path(os.environ.get("CARGO_TARGET_DIR", REPOSITORY / "target")).absolute()
 PACKAGE = REPOSITORY / "recorder/python"
 os.environ["PATH"] = f"{TARGET / 'debug'}:{os.environ['PATH']}"
+# Without compiled modules, each `import torch` takes ten seconds longer.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.setdefault("PYTHONPYCACHEPREFIX", str(TARGET / "tools/pycache"))
 sys.path.insert(0, str(PACKAGE))
 
 
@@ -105,3 +108,49 @@ class Job:
 @pytest.fixture
 def job(tmp_path):
     return Job(tmp_path)
+
+
+class Forker:
+    """One Python that has imported PyTorch's CUDA build, and runs each script in a fork."""
+
+    def __init__(self, *modules):
+        self.process = subprocess.Popen(
+            [tool("torch-cuda"), Path(__file__).with_name("forked.py"), *modules],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env=os.environ
+            | {"OMP_NUM_THREADS": "1"}
+            | {"PYTHONPATH": os.pathsep.join([str(PACKAGE), os.environ.get("PYTHONPATH", "")])},
+        )
+
+    def run(self, job, *command, record=None, **options):
+        """Returns the exit code and the output. `record` is the directory of a recording."""
+        output = job.path / "output.txt"
+        asked = {
+            "command": list(map(str, command)),
+            "directory": str(job.path),
+            "env": job.env,
+            "output": str(output),
+            "record": record and {"directory": record, **options},
+        }
+        print(json.dumps(asked), file=self.process.stdin, flush=True)
+        return int(self.process.stdout.readline()), output.read_text()
+
+    def record(self, job, source, directory="run", code=0, **options):
+        job.write(source)
+        found, output = self.run(job, "job.py", record=directory, **options)
+        assert found == code, output
+        return output
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.communicate()
+
+
+@pytest.fixture(scope="session")
+def forker():
+    with Forker() as own:
+        yield own

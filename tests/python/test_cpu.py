@@ -54,9 +54,10 @@ def test_events_and_totals_equal_the_profilers(job, cpu):
 
     (trace,) = job.traces()
     phases = {phase["path"]: phase["entered"] for phase in job.pools()["cpu"]["phases"]}
-    assert phases == {"setup": 1, "forward": 5, "backward": 4, "optimizer": 4}
+    assert phases == {"setup": 1, "forward": 4, "backward": 4, "optimizer": 4, "eval": 1}
     assert (trace["status"], trace["steps"], trace["main_pool"]) == ("ok", 4, "cpu")
-    assert "until the first tensor" in job.pools()["heap"]["caveat"]
+    assert "until the first tensor" in job.pools()["heap-until-tensors"]["caveat"]
+    assert job.pools()["heap"]["estimated"] and job.pools()["heap"]["beside_tensors"]
     sites = {site["name"] for site in job.ask("top run --at peak")["sites"]}
     assert f"Model.__init__ (job.py:{job.line('first')})" in sites
     assert f"Model.forward (job.py:{job.line('second')})" in sites
@@ -270,7 +271,7 @@ def test_a_leak_in_an_evaluation_after_the_last_step_is_growth(job, cpu):
     job.execute("poolscope", "check", "run", "--max-growth", "1MiB", code=1)
     by_step = job.ask("trend run --by step")
     assert by_step["verdict"] == "STABLE_PLATEAU"
-    assert "highest peak, 76." in by_step["advice"][0]
+    assert any("highest peak, 76." in advice for advice in by_step["advice"])
 
 
 def test_a_forward_pass_under_reentrant_checkpointing_is_in_its_step(job, cpu):
@@ -287,4 +288,6 @@ def test_a_forward_pass_under_reentrant_checkpointing_is_in_its_step(job, cpu):
         """,
     )
     steps = {row["Step"] for row in job.rows("--pool cpu --phase forward")}
-    assert steps == {"", "1", "2"}
+    assert steps == {"1", "2"}
+    # The first pass looks like an evaluation, until a backward pass follows it.
+    assert {row["Step"] for row in job.rows("--pool cpu --phase eval")} == {""}

@@ -1,8 +1,9 @@
 """PyTorch's real CUDA caching allocator, on a GPU that only counts."""
 
+import gzip
 import json
-import os
 import pickle
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -98,12 +99,10 @@ def failure(job, run):
     return [*(oom[key] for key in keys), [fix["conf"] for fix in oom["fixes"]]]
 
 
-@pytest.mark.parametrize(("cause", "mib"), [("fragmented", 1750), ("exhausted", 1400)])
+@pytest.mark.parametrize(("cause", "mib"), [("fragmented", 640), ("exhausted", 400)])
 def test_a_default_recording_gets_the_cause_and_fixes_of_the_snapshot(job, cuda, cause, mib):
-    if "POOLSCOPE_TEST_DATA" not in os.environ:
-        pytest.skip("no public data (POOLSCOPE_TEST_DATA is not set)")
-    snapshot = Path(os.environ["POOLSCOPE_TEST_DATA"], f"snapshots/made-oom-{cause}.pickle")
-    theirs = pickle.loads(snapshot.read_bytes())
+    snapshot = Path(__file__).parents[1] / f"data/snapshots/oom-{cause}.pickle.gz"
+    theirs = pickle.loads(gzip.decompress(snapshot.read_bytes()))
     history = theirs["device_traces"][0]
     job.env["PYTORCH_CUDA_ALLOC_CONF"] = theirs["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
     requests = [(entry["action"], entry.get("addr"), entry["size"]) for entry in history]
@@ -242,3 +241,121 @@ def test_the_smallest_budget_still_keeps_the_failure(job, cuda):
     assert (
         job.ask("top run --at oom")["sites"][0]["name"] == f"<module> (job.py:{job.line('leak')})"
     )
+
+
+TAKE = """
+    import os, torch
+    take = lambda mib: torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+"""
+FRAGMENTS = """
+    pins = []
+    for _ in range(3):
+        take(300)
+        pins += [take(2), take(298)]
+    del pins[1::2]
+    take(600)
+"""
+
+
+@pytest.mark.parametrize(
+    ("message", "library", "is_certain"),
+    [
+        ("CUDA error: out of memory", "CUDA", True),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(h)`", "cuBLAS", True),
+        ("GET was unable to find an engine to execute this computation", "cuDNN", False),
+    ],
+)
+def test_a_librarys_failure_is_outside_the_pool(job, forker, message, library, is_certain):
+    source = f"""
+    held = take(400)
+    take(600)
+    raise RuntimeError({message!r})
+    """
+    forker.record(job, TAKE + source, code=1)
+    why = job.ask("why run")
+    (oom,) = why["ooms"]
+    assert (why["status"], why["kill"]) == ("oom", None)
+    assert (oom["pool"], oom["cause"], oom["request_bytes"]) == ("gpu:0", "outside_pool", None)
+    assert oom["library_error"] == {"library": library, "is_certain": is_certain}
+    assert (oom["allocated_bytes"], oom["reserved_bytes"]) == (400 * MIB, 1000 * MIB)
+    assert "600 MiB idle" in " ".join(job.execute("poolscope", "why", "run").stdout.split())
+
+
+@pytest.mark.parametrize("ending", ["raise KeyError", "os.abort()", "os._exit(1)"])
+def test_a_failure_that_was_survived_does_not_make_a_later_crash_an_oom(job, forker, ending):
+    source = f"""
+    __import__("resource").setrlimit(4, (0, 0))
+    try:
+        take(2000)
+    except torch.OutOfMemoryError:
+        take(20)
+    {ending}
+    """
+    job.write(TAKE + source)
+    assert forker.run(job, "job.py", record="run")[0] != 0
+    (trace,) = job.traces()
+    assert trace["status"] in ("failed", "killed") and job.pools()["gpu:0"]["ooms"] == 1
+
+
+def test_a_fix_keeps_the_users_other_keys_and_works(job, forker):
+    others = "pinned_num_register_threads:2,throw_on_cudamalloc_oom:False"
+    source = f"""
+    torch._C._accelerator_setAllocatorSettings(os.environ["CONF"])
+    {FRAGMENTS}
+    """
+    job.env["CONF"] = others
+    forker.record(job, TAKE + source, code=1)
+    fixes = job.ask("why run")["ooms"][0]["fixes"]
+    assert fixes and all(fix["line"].endswith(others) for fix in fixes)
+    for fix in fixes:
+        job.env["CONF"] = fix["conf"]
+        assert forker.run(job, "job.py")[0] == 0
+
+
+def test_a_variable_that_pytorch_ignored_is_not_believed(job, forker):
+    source = """
+    take(1)
+    os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    with __import__("poolscope").record("run"):
+    """
+    job.write(TAKE + source.rstrip() + textwrap.indent(FRAGMENTS, "    "))
+    assert forker.run(job, "job.py")[0] == 1
+    (oom,) = job.ask("why run")["ooms"]
+    assert oom["recorded_conf"] == "default"
+    assert "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True" in str(oom["fixes"])
+
+
+def test_pinned_host_memory_is_a_pool(job, forker):
+    source = """
+    torch.cuda.init()
+    held = torch.empty(3 << 20, dtype=torch.uint8, pin_memory=True)  # pinned
+    print(torch.cuda.host_memory_stats()["allocated_bytes.peak"])
+    """
+    theirs = int(forker.record(job, TAKE + source))
+    assert job.pools()["pinned"]["peak_allocated_bytes"] == theirs == 4 * MIB
+    assert job.own_frames("--pool pinned")[4 * MIB] == [("<module>", job.line("pinned"))]
+
+
+def test_nvmls_figures_are_of_the_gpu_with_the_same_uuid(job, forker, cuda):
+    (nvml,) = cuda.parents[1].glob("lib/*/site-packages/torch/lib/libfake_device.so")
+    (job.path / "libnvidia-ml.so.1").symlink_to(nvml)
+    job.env["LD_LIBRARY_PATH"] = str(job.path)
+    source = """
+    os.environ["CUDA_VISIBLE_DEVICES"] = "1"
+    held = take(100)
+    __import__("time").sleep(1.5)
+    raise RuntimeError("CUDA error: out of memory")
+    """
+    forker.record(job, TAKE + source, code=1)
+    # The fake NVML lists the second GPU first, and says that 700 MiB of it is in use.
+    assert job.ask("why run")["ooms"][0]["parts"]["outside_pool_bytes"] == 600 * MIB
+
+
+def test_a_rank_that_comes_late_is_taken_from_the_process_group(job, forker):
+    source = """
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+    torch.distributed.init_process_group("fake", rank=5, world_size=8, store=FakeStore())
+    """
+    job.env["SLURM_PROCID"] = "1"
+    forker.record(job, TAKE + source)
+    assert job.traces()[0]["rank"] == 5

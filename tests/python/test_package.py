@@ -168,7 +168,7 @@ def test_the_sample_has_its_own_phases_around_the_automatic_ones(job, cpu):
     assert done.stderr == ""
     phases = {phase["path"]: phase["entered"] for phase in job.pools()["cpu"]["phases"]}
     assert phases == {
-        **dict.fromkeys(["build", "train", "evaluate", "evaluate/forward"], 1),
+        **dict.fromkeys(["build", "train", "evaluate", "evaluate/eval"], 1),
         **dict.fromkeys(["train/forward", "train/backward", "train/optimizer"], 3),
     }
     assert (job.traces()[0]["status"], job.traces()[0]["steps"]) == ("ok", 3)
@@ -275,3 +275,39 @@ def test_a_paddle_without_records_says_so(job):
     """
     done = job.install_package().run(sys.executable, PADDLE + source, code=1)
     assert "this build of Paddle (3.3.1) keeps no allocate records" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "expected"),
+    [
+        ("pass", 0, ["ok", None, None]),
+        ("sys.exit(5)", 5, ["failed", None, None]),
+        ("raise", 3, ["failed", "KeyError", "parse"]),
+    ],
+)
+def test_an_exit_names_its_error_only_if_it_ends_the_program(job, ending, code, expected):
+    source = f"""
+    import sys, poolscope
+    try:
+        with poolscope.phase("parse"):
+            try:
+                {{}}["missing"]
+            except KeyError:
+                sys.exit(3)
+    except SystemExit:
+        {ending}
+    """
+    job.install_package().record(sys.executable, source, code=code)
+    (trace,) = job.traces()
+    assert [trace[key] for key in ("status", "error_type", "failed_phase")] == expected
+
+
+def test_the_commands_are_functions():
+    snapshot = REPOSITORY / "tests/data/snapshots/oom-fragmented.pickle.gz"
+    why = poolscope.why(snapshot)
+    assert why["ooms"][0]["cause"] == "fragmented" and "expandable_segments:True" in repr(why)
+    assert poolscope.top(snapshot, by="role", at="oom")["sites"][0]["name"] == "activations"
+    assert poolscope.trend(snapshot)["verdict"] in repr(poolscope.trend(snapshot))
+    assert poolscope.check(ROWS, max_peak="1MiB") and not poolscope.check(ROWS, max_peak=100)
+    with pytest.raises(poolscope.Error, match="ran out of memory"):
+        poolscope.fit(snapshot, snapshot, vary="batch", values=[2, 3])

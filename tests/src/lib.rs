@@ -2,8 +2,13 @@
 
 pub mod imported;
 pub mod job;
+pub mod known;
+#[cfg(target_os = "linux")]
+pub mod launching;
 #[cfg(target_os = "linux")]
 pub mod recording;
+#[cfg(target_os = "linux")]
+pub mod service;
 pub mod story;
 pub mod viewed;
 

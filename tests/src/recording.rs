@@ -99,9 +99,9 @@ impl Scratch {
     /// Waits until the sealer has finished every trace, and has gone.
     #[track_caller]
     pub fn await_sealer(&self) {
-        let is_station =
+        let is_spool_dir =
             |entry: std::fs::DirEntry| entry.file_name().to_string_lossy().starts_with("spool-");
-        wait_until(|| !self.path().join("run").read_dir().unwrap().flatten().any(is_station));
+        wait_until(|| !self.path().join("run").read_dir().unwrap().flatten().any(is_spool_dir));
     }
 }
 

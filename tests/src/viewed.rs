@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use poolscope_schema::note::{Ending, Pool, Process};
-use poolscope_schema::{Body, Event, Kind, Note, PoolId, Shape, Totals, TraceWriter};
+use poolscope_schema::{
+    Body, Event, Fact, FactNote, Kind, Note, PoolId, Shape, Totals, TraceWriter,
+};
 
 pub const MIB: u64 = 1 << 20;
 
@@ -31,6 +33,11 @@ impl Script {
     pub fn note(&mut self, body: Body) -> &mut Script {
         let time_us = Some(self.seq.saturating_mul(1000));
         self.writer.note(&Note { seq: self.seq, time_us, thread: Some(7), body }).unwrap();
+        self
+    }
+
+    pub fn fact(&mut self, fact: Fact) -> &mut Script {
+        self.writer.fact(&FactNote::at(self.seq, fact)).unwrap();
         self
     }
 

@@ -4,8 +4,9 @@ use std::fs;
 
 use poolscope_schema::note::Pool;
 use poolscope_schema::{Flags, Kind, Totals};
+use poolscope_tests::known::{Known, known, own_data};
+use poolscope_tests::poolscope;
 use poolscope_tests::story::{MIB, Story};
-use poolscope_tests::{poolscope, public_data};
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 
@@ -145,17 +146,14 @@ fn absurd_numbers_do_no_harm() {
 }
 
 #[test]
-fn public_snapshots_have_their_known_free_blocks() {
-    let Some(data) = public_data() else { return };
-    let expected: Value =
-        serde_json::from_slice(&fs::read(data.join("expected.json")).unwrap()).unwrap();
+fn real_snapshots_have_their_known_free_blocks() {
     let (mut ends, mut failures) = (0, 0);
-    for (file, figures) in expected.as_object().unwrap() {
+    for Known { path: file, answers: figures } in known("snapshots/") {
         for (pool, figures) in figures["pools"].as_object().into_iter().flatten() {
             let Some(largest) = figures.get("final_largest_free_bytes") else { continue };
             let at = |moment: &str| {
-                let args = ["blocks", file, "--pool", pool, "--at", moment, "--json"];
-                poolscope(&data, args).exits(0).json()
+                let args = ["blocks", &file, "--pool", pool, "--at", moment, "--json"];
+                poolscope(own_data(), args).exits(0).json()
             };
             let end = at("end");
             assert_eq!(&end["largest_free_bytes"], largest, "{file}");
@@ -173,5 +171,5 @@ fn public_snapshots_have_their_known_free_blocks() {
             }
         }
     }
-    assert!(ends >= 10 && failures >= 2, "{ends} ends, {failures} failures");
+    assert!(ends >= 4 && failures >= 2, "{ends} ends, {failures} failures");
 }

@@ -24,13 +24,13 @@ fn each_kind_of_bad_trace_is_explained() {
     let whole = fs::read(&scratch.files()[0]).unwrap();
     let changed = |at: usize| {
         let mut bytes = whole.clone();
-        bytes[at] ^= 2;
+        bytes[at] ^= 4;
         bytes
     };
     for (bytes, code, message) in [
         (Vec::new(), 2, "empty"),
         (vec![0xfe; 5000], 2, "cannot read bad.pscope"),
-        (changed(8), 2, "format 3"),
+        (changed(8), 2, "format 6"),
         (whole[..10].to_vec(), 2, "file header"),
         (whole[..whole.len() / 2].to_vec(), 3, "on is missing"),
         (changed(whole.len() / 2), 3, "checksum"),

@@ -2,8 +2,9 @@
 
 use poolscope_tests::imported::gzip;
 use poolscope_tests::job::{Job, MIB};
+use poolscope_tests::known::own_data;
 use poolscope_tests::viewed::run;
-use poolscope_tests::{Outcome, poolscope, public_data};
+use poolscope_tests::{Outcome, poolscope};
 use serde_json::json;
 use tempfile::tempdir;
 
@@ -98,10 +99,9 @@ fn a_saved_summary_stands_for_its_run_in_all_but_call_sites() {
 
 #[test]
 fn the_sites_of_real_snapshots_add_up() {
-    let Some(data) = public_data() else { return };
-    let args = ["diff", "complete-train.pickle", "complete-windows.pickle", "--json", "-n", "9999"];
-    let found = poolscope(data.join("snapshots"), args).exits(0).json();
+    let args = ["diff", "train.pickle.gz", "oom-fragmented.pickle.gz", "--json", "-n", "9999"];
+    let found = poolscope(own_data().join("snapshots"), args).exits(0).json();
     let changes =
         found["sites"].as_array().unwrap().iter().map(|s| s["change_bytes"].as_i64().unwrap());
-    assert_eq!(changes.sum::<i64>(), 1_790_894_592 - 695_675_904);
+    assert_eq!(changes.sum::<i64>(), 590_149_632 - 380_233_728);
 }

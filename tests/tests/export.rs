@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use poolscope_tests::job::{Job, MIB};
-use poolscope_tests::{Outcome, binary, poolscope, public_data, repository, skipped};
+use poolscope_tests::known::{Known, known, own_snapshot};
+use poolscope_tests::{Outcome, binary, poolscope, repository, skipped};
 use serde_json::{Value, json};
 use tempfile::{TempDir, tempdir};
 
@@ -109,6 +110,8 @@ fn spark_gives_the_table_of_runs_and_the_top_sites() {
     let local = "--master local[1] --conf spark.ui.enabled=false --conf spark.sql.shuffle.partitions=1 \
                  --conf spark.driver.host=127.0.0.1 --driver-java-options -XX:TieredStopAtLevel=1 pyspark-shell";
     python.env("PYSPARK_SUBMIT_ARGS", local).env("SPARK_LOCAL_IP", "127.0.0.1").current_dir(&dir);
+    let snappy = tools().join("snappy/org/xerial/snappy/native/Linux").join(std::env::consts::ARCH);
+    python.env("JAVA_TOOL_OPTIONS", format!("-Dorg.xerial.snappy.lib.path={}", snappy.display()));
     python
         .arg(repository().join("samples/fleet/spark_job.py"))
         .args(["out", "--output", "results"]);
@@ -125,9 +128,8 @@ fn spark_gives_the_table_of_runs_and_the_top_sites() {
 
 #[test]
 fn duckdb_agrees_with_summary_and_top_on_a_real_snapshot() {
-    let Some(data) = public_data() else { return };
     let dir = tempdir().unwrap();
-    fs::copy(data.join("snapshots/complete-train.pickle"), dir.path().join("s.pickle")).unwrap();
+    fs::copy(own_snapshot("train"), dir.path().join("s.pickle")).unwrap();
     run(&dir, "export s.pickle --format parquet -o out").exits(0);
     let Some(found) = read_with("duckdb", &dir.path().join("out")) else { return };
     assert_totals(
@@ -177,9 +179,9 @@ fn folded_stacks_sum_to_our_totals() {
     assert_eq!(folded("run/rank0.pscope --allocations --phase forward --step 0..9"), forward);
     assert!(folded("run/rank0.pscope run/rank1.pscope").starts_with("rank0.pscope;main"));
 
-    let Some(data) = public_data() else { return };
-    for name in ["complete-train", "made-ring-streams", "segments-only-pools"] {
-        let input = format!("snapshots/{name}.pickle");
+    let (data, input) = (tempdir().unwrap(), "snapshot");
+    for Known { path, .. } in known("snapshots/") {
+        fs::write(data.path().join(input), fs::read(path).unwrap()).unwrap();
         let lines = run(&data, &format!("export {input} --format folded -o -")).exits(0).stdout;
         let bytes =
             lines.lines().map(|line| line.rsplit_once(' ').unwrap().1.parse::<u64>().unwrap());

@@ -1,18 +1,16 @@
-//! Public files against the figures of a separate reference program.
+//! Real files, against the figures of PyTorch itself or of a separate reference program.
 
-use poolscope_tests::{poolscope, public_data};
-use serde_json::Value;
+use poolscope_tests::known::{Known, known, own_data};
+use poolscope_tests::poolscope;
 
 /// The tests of `blocks` check the first two. The third tells how exact the peaks can be.
 const NOT_IN_SUMMARY: [&str; 3] = ["final_largest_free_bytes", "at_ooms", "inferred_blocks"];
 
 #[test]
 fn summaries_match_the_reference() {
-    let Some(data) = public_data() else { return };
-    let expected: Value =
-        serde_json::from_slice(&std::fs::read(data.join("expected.json")).unwrap()).unwrap();
-    for (file, expected) in expected.as_object().unwrap() {
-        let summary = poolscope(&data, ["summary", "--json", file]).exits(0).json();
+    let data = own_data();
+    for Known { path: file, answers: expected } in known("") {
+        let summary = poolscope(&data, ["summary", "--json", &file]).exits(0).json();
         let (found, expected) = (&summary["traces"][0], expected["pools"].as_object().unwrap());
         let pools = found["pools"].as_array().unwrap();
         assert_eq!((pools.len(), &found["lost_events"]), (expected.len(), &0.into()), "{file}");
@@ -37,11 +35,12 @@ fn summaries_match_the_reference() {
 
 #[test]
 fn a_converted_file_has_the_same_summary() {
-    let Some(data) = public_data() else { return };
+    let data = own_data();
     let directory = tempfile::tempdir().unwrap();
     let copy = directory.path().join("copy.pscope");
     let copy = copy.to_str().unwrap();
-    for file in ["snapshots/made-ring-streams.pickle", "profiler/made-paddle-cpu.json"] {
+    for Known { path, .. } in known("ring").into_iter().chain(known("profiler/")) {
+        let file = path.as_str();
         poolscope(&data, ["convert", file, "-o", copy]).exits(0);
         let summary = |path| poolscope(&data, ["summary", "--json", path]).exits(0).json();
         let [original, converted] =

@@ -8,7 +8,7 @@ use poolscope_schema::live::LiveSet;
 use poolscope_schema::note::{CheckpointReason, Segment};
 use poolscope_schema::{Flags, Kind};
 use poolscope_tests::imported::{MIB, convert, gzip, import, pickle, piped, refused};
-use poolscope_tests::{poolscope, public_data, skipped};
+use poolscope_tests::{known, poolscope, skipped};
 use serde_json::{Value, json};
 
 const BASE: u64 = 0x7f00_0000_0000;
@@ -353,8 +353,8 @@ fn a_directory_of_snapshots_is_a_run() {
 /// snapshot, whose entries give no block sizes, and the totals must come back.
 #[test]
 fn block_sizes_are_those_of_the_real_allocator() {
-    let Some(data) = public_data() else { return };
-    let logs: Vec<_> = data.join("allocator").read_dir().unwrap().collect();
+    let in_folder = |data: std::path::PathBuf| data.join("allocator").read_dir().unwrap();
+    let logs: Vec<_> = known::folders().flat_map(in_folder).collect();
     assert!(!logs.is_empty());
     for path in logs.into_iter().map(|log| log.unwrap().path()) {
         let mut log = String::new();

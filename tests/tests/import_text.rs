@@ -63,7 +63,7 @@ fn savings(clean: &str, separator: char) -> Vec<(&'static str, Vec<u8>)> {
     ];
     let mut all: Vec<_> = texts.into_iter().map(|(name, text)| (name, text.into_bytes())).collect();
     all.push(("UTF-16", utf16(&format!("\u{feff}{clean}"), u16::to_le_bytes)));
-    all.push(("UTF-16 without a mark", utf16(clean, u16::to_be_bytes)));
+    all.push(("big-endian UTF-16", utf16(&format!("\u{feff}{clean}"), u16::to_be_bytes)));
     all
 }
 
@@ -113,7 +113,21 @@ fn an_instance_is_its_number_however_a_spreadsheet_wrote_it() {
 fn accents_and_spaces_compare_however_they_are_encoded() {
     let table = "run,rss_bytes\ncafé 1,5\ncafe\u{301}\u{a0}1,6\nother,7\n";
     assert_eq!(import(table, &["--rows", "run=café 1"]).sizes(), [5, 6]);
-    assert_eq!(import(b"run,rss_bytes\ncaf\xe9,5\n", &["--rows", "run=cafe\u{301}"]).sizes(), [5]);
+}
+
+#[test]
+fn windows_1252_gives_the_same_figures_and_what_cannot_be_decoded_is_named() {
+    let table = "Durée;time (µs);Mémoire\u{a0}(KiB)\ncafé;0;1\u{a0}234,5\ncafé;7;2\u{a0}MiB\n";
+    let saved: Vec<u8> = table.chars().map(|c| c as u8).collect();
+    for trace in [import(table, &[]), import(&saved, &[])] {
+        let points: Vec<_> = trace.series()[0].1.iter().map(|p| (p.time_us, p.bytes)).collect();
+        assert_eq!(points, [(Some(0), 1_264_128), (Some(7), 2 * MIB)]);
+    }
+    refused(b"run,rss_bytes\ncaf\xe9,5\n", &["--rows", "run=café"], "not in UTF-8");
+    let unmarked: Vec<u8> = SHARDS.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    refused(unmarked, &[], "UTF-16 without a byte-order mark");
+    let wide = format!("\u{feff}{SHARDS}");
+    refused(Vec::from_iter(wide.chars().flat_map(|c| (c as u32).to_le_bytes())), &[], "UTF-32");
 }
 
 #[test]

@@ -60,6 +60,45 @@ fn marks_at_one_instant_or_close_together_keep_their_names() {
 }
 
 #[test]
+fn ranks_whose_tensors_begin_at_different_events_share_the_whole_width() {
+    let directory = tempfile::tempdir().unwrap();
+    std::fs::create_dir(directory.path().join("run")).unwrap();
+    for (rank, heap_events) in [(0, 10), (1, 3_000)] {
+        let process = Process { rank: Some(rank), ..Process::default() };
+        let mut script = Script::new(&["heap", "gpu:0"], process);
+        for event in 0..heap_events + 50 {
+            script.event(u8::from(event >= heap_events), Kind::Allocate, MIB);
+        }
+        script.save(None, directory.path().join(format!("run/{rank}.pscope")));
+    }
+    run(&directory, "plot run --ranks -o run.svg").exits(0);
+    let svg = read(&directory, "run.svg");
+    assert_holds(&svg, &["Events since the first of each line", "\n40\n"]);
+    assert!(!svg.contains("3,000"));
+}
+
+#[test]
+fn a_phase_has_the_same_colour_in_every_chart() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut script = Script::new(&["heap"], Process::default());
+    for (id, name) in (1..).zip(["load", "index", "query"]) {
+        script.begin(id, name, None);
+        (0..10).for_each(|_| _ = script.event(0, Kind::Allocate, MIB));
+        script.end(id);
+    }
+    script.save(None, directory.path().join("t.pscope"));
+    let colour = |filter: &str, phase: &str| {
+        run(&directory, &format!("plot t.pscope -o t.svg{filter}")).exits(0);
+        let svg = read(&directory, "t.svg");
+        let band =
+            svg[..svg.find(&format!("\n{phase}\n")).unwrap()].rsplit("<rect").next().unwrap();
+        band.split("fill=").nth(1).unwrap()[..8].to_owned()
+    };
+    assert_eq!(colour("", "query"), colour(" --seq 21..29", "query"));
+    assert_ne!(colour("", "query"), colour("", "load"));
+}
+
+#[test]
 fn every_command_chooses_the_process_that_ran_out_first() {
     let directory = tempfile::tempdir().unwrap();
     for (rank, scale, start_unix_us) in [(0, 9, 2_000_000), (1, 1, 1_000_000)] {

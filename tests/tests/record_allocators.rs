@@ -63,7 +63,7 @@ fn another_allocators_own_operators_and_functions_are_recorded() {
             assert!(left.len() == 1 && left[0].to_string().contains("\"leak"), "{left:#?}");
             let (trace, is_jemalloc) = (scratch.trace(), file == "libjemalloc.so.2");
             assert_eq!(number(&pool(&trace, "heap")["ooms"]) >= 4, fails);
-            assert_eq!(trace.to_string().contains("_malloc are not recorded"), !is_jemalloc);
+            assert_eq!(trace["unseen"], serde_json::json!([]));
             if fails {
                 let large = "run --size 1G..2G --kind allocate,free --columns kind";
                 assert_eq!(scratch.rows(large).concat(), ["Allocate", "Free"]);

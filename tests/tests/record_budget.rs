@@ -105,8 +105,10 @@ fn frees_of_blocks_kept_as_totals_are_charged_to_their_site() {
     let filtered = budgeted.poolscope("top run --at end --size 100..100").exits(0);
     assert!(filtered.remarks("filter cannot be applied").stdout.contains("At least "));
     let trend = budgeted.poolscope("trend run -o trend.svg --json").exits(0).json();
-    let early = format!("top run --at {}us", trend["series"]["rows"][0]["time_us"]);
-    budgeted.poolscope(&early).exits(2).remarks("only an outline");
+    let early = format!("run --at {}us", trend["series"]["rows"][0]["time_us"]);
+    budgeted.poolscope(&format!("blocks {early}")).exits(2).remarks("only an outline");
+    let top = budgeted.poolscope(&format!("top {early}")).exits(0).stdout;
+    assert!(top.contains("the kept instant nearest to"), "{top}");
     let picture = std::fs::read_to_string(budgeted.path().join("trend.svg")).unwrap();
     assert!(picture.contains("Only an outline was kept"));
 }

@@ -37,13 +37,15 @@ fn compare_with_counter(program: &Path, arguments: &[&str], is_serial: bool) -> 
     scratch
 }
 
-/// Follows the table's rows as a plain allocator would: ids are consecutive, no address is live
+/// Follows the table's rows as a plain allocator would: ids rise, no address is live
 /// twice, each free returns its block, and each total is the sum of the live blocks.
 fn check_table(scratch: &Scratch, trace: &str, events: u64) {
     let rows = scratch.rows(&format!("{trace} --columns seq,kind,address,block,allocated"));
     assert_eq!(rows.len() as u64, events);
+    // The events of mappings have ids too, but no rows unless their pool is named.
+    assert!(rows.iter().map(|row| row[0].parse::<u64>().unwrap()).is_sorted_by(|a, b| a < b));
     let (mut live, mut total) = (HashMap::new(), 0);
-    for (seq, row) in rows.iter().enumerate() {
+    for row in &rows {
         let block: u64 = row[3].parse().unwrap();
         if row[1] == "Allocate" {
             assert_eq!(live.insert(&row[2], block), None, "{row:?}");
@@ -52,7 +54,7 @@ fn check_table(scratch: &Scratch, trace: &str, events: u64) {
             assert_eq!(live.remove(&row[2]), Some(block), "{row:?}");
             total -= block;
         }
-        assert_eq!((row[0].parse(), row[4].parse()), (Ok(seq), Ok(total)));
+        assert_eq!(row[4].parse(), Ok(total));
     }
 }
 

@@ -3,8 +3,9 @@
 //! `POOLSCOPE_TEST_KILLS` sets how many times the kill test runs.
 
 use std::fs;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
@@ -15,22 +16,45 @@ use poolscope_tests::{Outcome, binary, compile, skipped};
 struct Tally {
     scratch: Scratch,
     record: Child,
+    /// Holds the spool directory.
+    spools: PathBuf,
+}
+
+fn program() -> &'static PathBuf {
+    static PROGRAM: std::sync::OnceLock<PathBuf> = std::sync::OnceLock::new();
+    PROGRAM.get_or_init(|| compile("tally.c"))
 }
 
 impl Tally {
     fn start(options: &str, prepare: impl FnOnce(&mut Command)) -> Tally {
-        static PROGRAM: std::sync::OnceLock<std::path::PathBuf> = std::sync::OnceLock::new();
         let scratch = Scratch::default();
         let mut command = scratch.recorder(options);
-        command.arg(PROGRAM.get_or_init(|| compile("tally.c"))).arg("tally");
-        prepare(
-            command
-                .process_group(0)
-                .stdin(Stdio::null())
-                .stdout(Stdio::piped())
-                .stderr(Stdio::piped()),
-        );
-        let tally = Tally { record: command.spawn().unwrap(), scratch };
+        prepare(command.arg(program()));
+        Tally::spawn(scratch, command)
+    }
+
+    /// With no `record` around it.
+    fn start_under_env() -> Tally {
+        let scratch = Scratch::default();
+        let variables = scratch.poolscope("env -o run --json").exits(0).json();
+        let variables = variables.as_object().unwrap().iter();
+        let mut command = Command::new(program());
+        command
+            .current_dir(scratch.path())
+            .envs(variables.map(|(name, value)| (name, value.as_str().unwrap())));
+        Tally::spawn(scratch, command)
+    }
+
+    fn spawn(scratch: Scratch, mut command: Command) -> Tally {
+        command.arg("tally").process_group(0);
+        command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let apart = command
+            .get_envs()
+            .find(|(name, _)| *name == "POOLSCOPE_SPOOL_DIR")
+            .and_then(|(_, value)| value);
+        let spools =
+            apart.filter(|path| !path.is_empty()).map_or(scratch.path().join("run"), PathBuf::from);
+        let tally = Tally { record: command.spawn().unwrap(), scratch, spools };
         tally.await_calls(1);
         tally
     }
@@ -45,16 +69,41 @@ impl Tally {
         wait_until(|| self.calls().iter().sum::<u64>() >= wanted && !self.calls().contains(&0));
     }
 
-    /// The child of `record` whose command line holds `word`.
-    fn child(&self, word: &str) -> i32 {
-        let tasks = fs::read_dir(format!("/proc/{}/task", self.record.id())).unwrap().flatten();
-        let children: String = tasks
-            .map(|task| fs::read_to_string(task.path().join("children")).unwrap_or_default())
-            .collect();
-        let matches = |pid: &&str| {
-            fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|line| line.contains(word))
+    /// The process that holds the lock on this recording's control file.
+    fn sealer(&self) -> i32 {
+        let holder = || {
+            let control = self
+                .spools
+                .read_dir()
+                .ok()?
+                .flatten()
+                .find_map(|entry| entry.path().join("control").metadata().ok())?;
+            let file = format!(
+                "{:02x}:{:02x}:{}",
+                libc::major(control.dev()),
+                libc::minor(control.dev()),
+                control.ino()
+            );
+            let locks = fs::read_to_string("/proc/locks").unwrap();
+            locks.lines().find_map(|line| match line.split_whitespace().collect::<Vec<_>>()[1..] {
+                ["FLOCK", _, "WRITE", pid, locked, ..] if locked == file => pid.parse().ok(),
+                _ => None,
+            })
         };
-        children.split_whitespace().find(matches).unwrap().parse().unwrap()
+        let mut found = None;
+        wait_until(|| {
+            found = holder();
+            found.is_some()
+        });
+        found.unwrap()
+    }
+
+    /// Kills the sealer, and waits until another has taken its place and made room in the spool.
+    fn kill_sealer(&self) {
+        let killed = self.sealer();
+        signal(killed, libc::SIGKILL);
+        wait_until(|| self.sealer() != killed);
+        self.await_calls(300_000);
     }
 
     fn ask_to_finish(&self) {
@@ -78,6 +127,7 @@ impl Tally {
         self.ask_to_finish();
         let (scratch, calls, output) = self.wait();
         assert_eq!(output.stdout, b"finished\n");
+        wait_until(|| scratch.trace()["status"] != "running");
         let trace = scratch.trace();
         // Besides the calls, there are a block for each thread and one for standard output.
         assert_eq!(
@@ -106,39 +156,49 @@ fn stop(pid: i32) -> Stopper {
 
 #[test]
 fn a_kill_at_any_moment_loses_no_call_that_had_returned() {
+    const AT_ONCE: u64 = 3;
     let kills = std::env::var("POOLSCOPE_TEST_KILLS").map_or(20, |kills| kills.parse().unwrap());
-    for round in 0..kills {
-        let tally = Tally::start("", |_| ());
-        let (group, sealer) = (tally.record.id() as i32, tally.child("\0seal\0"));
-        std::thread::sleep(Duration::from_micros(round * 7919 % 40_000));
-        signal(-group, libc::SIGKILL);
-        // A container's end takes the sealer too, perhaps in the middle of a commit.
-        if round % 2 == 0 {
-            // SAFETY: `kill` takes plain numbers. The sealer may have finished already.
-            unsafe { libc::kill(sealer, libc::SIGKILL) };
+    // A round spends much of its time waiting.
+    std::thread::scope(|scope| {
+        for first in 0..AT_ONCE {
+            scope.spawn(move || (first..kills).step_by(AT_ONCE as usize).for_each(kill_and_count));
         }
-        let (scratch, ..) = tally.wait();
-        wait_until(|| scratch.trace()["status"] != "running");
-        let trace = scratch.trace();
-        assert_eq!((&trace["status"], number(&trace["lost_events"])), (&"killed".into(), 0));
-        for (thread, returned) in
-            words(&scratch.path().join("tally")).into_iter().take(3).enumerate()
-        {
-            // A free has the size of its block, which is a little over the request.
-            let size = 3001 + 16 * thread;
-            let summary = scratch
-                .poolscope(&format!("summary run --json --size {size}..{}", size + 15))
-                .exits(0)
-                .json();
-            let recorded = number(&summary["traces"][0]["events"]);
-            assert!(
-                (returned..=returned + 1).contains(&recorded),
-                "round {round}: {returned} returned, {recorded} recorded"
-            );
-        }
-        if round % 2 == 1 {
-            scratch.await_sealer();
-        }
+    });
+}
+
+/// Each round waits for another time, from none to long enough for several commits.
+fn kill_and_count(round: u64) {
+    let tally = Tally::start("", |_| ());
+    let (group, sealer) = (tally.record.id() as i32, tally.sealer());
+    std::thread::sleep(Duration::from_micros((round * 7919 % 40_000) >> (round / 2 % 4)));
+    signal(-group, libc::SIGKILL);
+    // A container's end takes the sealer too, perhaps in the middle of a commit.
+    if round.is_multiple_of(2) {
+        // SAFETY: `kill` takes plain numbers. The sealer may have finished already.
+        unsafe { libc::kill(sealer, libc::SIGKILL) };
+    }
+    let (scratch, ..) = tally.wait();
+    let mut trace = serde_json::Value::Null;
+    wait_until(|| {
+        trace = scratch.trace();
+        trace["status"] != "running"
+    });
+    assert_eq!((&trace["status"], number(&trace["lost_events"])), (&"killed".into(), 0));
+    for (thread, returned) in words(&scratch.path().join("tally")).into_iter().take(3).enumerate() {
+        // A free has the size of its block, which is a little over the request.
+        let size = 3001 + 16 * thread;
+        let summary = scratch
+            .poolscope(&format!("summary run --json --size {size}..{}", size + 15))
+            .exits(0)
+            .json();
+        let recorded = number(&summary["traces"][0]["events"]);
+        assert!(
+            (returned..=returned + 1).contains(&recorded),
+            "round {round}: {returned} returned, {recorded} recorded"
+        );
+    }
+    if round % 2 == 1 {
+        scratch.await_sealer();
     }
 }
 
@@ -158,7 +218,7 @@ fn a_trace_can_be_read_while_it_is_written() {
 #[test]
 fn a_stopped_sealer_leaves_a_counted_gap_and_the_recording_resumes() {
     let tally = Tally::start("", |_| ());
-    let stopped = stop(tally.child("\0seal\0"));
+    let stopped = stop(tally.sealer());
     tally.await_calls(1_000_000);
     let before = number(&tally.scratch.trace()["events"]);
     drop(stopped);
@@ -169,23 +229,21 @@ fn a_stopped_sealer_leaves_a_counted_gap_and_the_recording_resumes() {
 }
 
 #[test]
-fn a_killed_sealer_is_replaced() {
-    let tally = Tally::start("", |_| ());
-    tally.await_calls(300_000);
-    signal(tally.child("\0seal\0"), libc::SIGKILL);
-    tally.await_calls(1_000_000);
-    assert_eq!(tally.finish()["status"], "ok");
+fn a_killed_sealer_is_replaced_any_number_of_times() {
+    for tally in [Tally::start("", |_| ()), Tally::start_under_env()] {
+        (0..12).for_each(|_| tally.kill_sealer());
+        assert_eq!(tally.finish()["status"], "ok");
+    }
 }
 
 #[test]
-fn the_program_outlives_record_and_the_sealer() {
+fn the_recording_outlives_record_and_the_sealer() {
     let tally = Tally::start("", |_| ());
-    let sealer = tally.child("\0seal\0");
     signal(tally.record.id() as i32, libc::SIGKILL);
-    signal(sealer, libc::SIGKILL);
+    tally.kill_sealer();
+    let returned: u64 = tally.calls().iter().sum();
     tally.await_calls(1_000_000);
-    let trace = tally.finish();
-    assert!(number(&trace["lost_events"]) > 500_000);
+    assert!(number(&tally.finish()["events"]) > returned + 900_000);
 }
 
 #[test]
@@ -218,7 +276,7 @@ fn a_spool_out_of_reach_is_a_missing_tail() {
         (tally.scratch.files().len(), &tally.scratch.trace()["status"]),
         (1, &"running".into())
     );
-    let sealer = tally.child("\0seal\0");
+    let sealer = tally.sealer();
     signal(sealer, libc::SIGSTOP);
     signal(-(tally.record.id() as i32), libc::SIGKILL);
     signal(sealer, libc::SIGKILL);
@@ -256,9 +314,9 @@ fn a_full_disk_leaves_a_counted_gap() {
         on_small_disk(r#""$0" record -o run -- "$1" 4000000 >&2 && "$0" summary --json run"#);
     let outcome = outcome.exits(0).remarks("4000000 events").remarks("No space left");
     has_gap_because(&outcome.json(), "full");
-    on_small_disk(r#"head -c 4m /dev/zero > filler; "$0" record -o run -- "$1" 1000"#)
-        .exits(0)
-        .remarks("could not be recorded: 1");
+    let full = on_small_disk(r#"head -c 4m /dev/zero > filler; "$0" record -o run -- "$1" 1000"#);
+    let stderr = full.exits(0).remarks("could not get a trace: No space left").stderr;
+    assert_eq!(stderr.matches("ran unrecorded").count(), 1, "{stderr}");
 }
 
 #[test]

@@ -72,6 +72,24 @@ fn signals_are_the_host_s_own() {
 }
 
 #[test]
+fn an_exception_from_behind_a_tensor_hook_reaches_its_handler() {
+    let source = "tests/programs/hazards/throwing_c10.cpp";
+    let library = compile_with(source, "-library", &["-DLIBRARY", "-shared", "-fPIC"]);
+    let (program, scratch) =
+        (compile_with(source, "", &[library.to_str().unwrap()]), Scratch::default());
+    scratch.record("--pools tensors", program, &[]).exits(0);
+    assert_eq!(pool(&scratch.trace(), "cpu")["peak_allocated_bytes"], 8000);
+}
+
+#[test]
+fn stacks_keep_coming_after_more_than_the_table_holds() {
+    let scratch = Scratch::default();
+    scratch.record("--stacks all", compile("tests/programs/hazards/many_stacks.c"), &[]).exits(0);
+    let top = scratch.poolscope("top run --at end --json").exits(0).json();
+    assert_eq!(top["sites"][0]["frames"][0]["function"], "keep_late", "{top}");
+}
+
+#[test]
 fn the_host_gets_no_thread() {
     survives("single_thread", 1);
 }
@@ -101,15 +119,15 @@ fn a_host_with_no_memory_left_goes_on_and_its_failures_are_kept() {
 }
 
 #[test]
-fn nothing_is_written_under_a_new_root_and_the_missed_child_is_counted() {
+fn nothing_is_written_under_a_new_root_and_the_child_is_still_recorded() {
     let scratch = Scratch::default();
     let outcome = scratch.record("", compile("tests/programs/hazards/new_root.c"), &[]);
     if outcome.code == Some(77) {
         return skipped("only root can change its root");
     }
-    outcome.exits(0).remarks("could not be recorded: 1");
+    outcome.exits(0);
     assert_eq!(scratch.path().join("jail").read_dir().unwrap().count(), 0);
-    assert_eq!(scratch.allocations_of(7001), 1);
+    assert_eq!(scratch.allocations_of(7001), 2);
 }
 
 #[test]

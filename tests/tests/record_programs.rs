@@ -26,7 +26,10 @@ fn behaves_alike(program: &Path, script: &str) -> Vec<serde_json::Value> {
     let found = run(recorded.recorder("").arg("sh"));
     assert!(!expected.stdout.is_empty());
     assert_eq!(found.stdout, expected.stdout);
-    assert!(!found.stderr.contains("warning"), "{}", found.stderr);
+    // rustc has jemalloc linked in.
+    let is_unexpected =
+        |line: &str| line.contains("warning") && !line.contains("rustc has its own malloc");
+    assert!(!found.stderr.lines().any(is_unexpected), "{}", found.stderr);
     recorded.await_sealer();
     let traces = recorded.traces();
     assert!(traces.iter().all(|trace| trace["lost_events"] == 0));

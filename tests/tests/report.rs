@@ -1,36 +1,60 @@
 //! `poolscope report`: the file, the server, and the page in a real browser.
 //!
-//! What the browser does with each page is in `tests/browser/scenarios.mjs`.
+//! What the browser does with each page is in `tests/browser`.
 
 #![cfg(target_os = "linux")]
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use poolscope_schema::note::{Gap, Pool, Process, StackMode};
-use poolscope_schema::{Body, TraceWriter};
+use poolscope_schema::{Body, Flags, Kind, Totals, TraceWriter};
+use poolscope_tests::job::Job;
+use poolscope_tests::launching::build;
 use poolscope_tests::recording::Scratch;
 use poolscope_tests::story::{MIB, Story};
-use poolscope_tests::{Outcome, binary, compile, poolscope, public_data, repository, skipped};
+use poolscope_tests::viewed::training;
+use poolscope_tests::{binary, compile, poolscope, public_data, repository, skipped};
+use serde_json::json;
 
-const MARKUP: &str = "</script><img src=x onerror=console.log(1)>{{data}}";
+const MARKUP: &str = "</script><img src=x onerror=console.log(1)>{{data}}\x1b[2J\u{202e}\x07";
+const BASE: u64 = 1 << 40;
 
-fn browse(scratch: &Scratch, scenario: &str, url: &str, input: &str) {
+type Browser = Mutex<(ChildStdin, BufReader<ChildStdout>)>;
+
+/// The one browser that all tests take turns at. It closes when its standard input does.
+fn start_browser() -> Option<Browser> {
     let name = std::env::var_os("POOLSCOPE_TEST_BROWSER").unwrap_or("chromium".into());
     let directories = std::env::var_os("PATH").unwrap_or_default();
     let browser =
         std::env::split_paths(&directories).map(|own| own.join(&name)).find(|p| p.is_file());
     let has_driver = repository().join("target/tools/page/node_modules/playwright-core").is_dir();
-    let Some(browser) = browser.filter(|_| has_driver) else {
+    let mut node = Command::new("node");
+    node.arg(repository().join("tests/browser/scenarios.mjs"));
+    node.env("POOLSCOPE", binary("poolscope"));
+    node.env("POOLSCOPE_TEST_BROWSER", browser.filter(|_| has_driver)?);
+    #[expect(clippy::zombie_processes, reason = "it ends with this process, when its input closes")]
+    let node = node.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    Some(Mutex::new((node.stdin?, BufReader::new(node.stdout?))))
+}
+
+/// With an empty `url`, the scenario serves the page itself.
+fn browse(scratch: &Scratch, scenario: &str, url: &str, input: &str) {
+    static BROWSER: OnceLock<Option<Browser>> = OnceLock::new();
+    let Some(browser) = BROWSER.get_or_init(start_browser) else {
         return skipped("no Chromium, or no driver for it (tests/setup/browser installs them)");
     };
-    let mut node = Command::new("node");
-    node.arg(repository().join("tests/browser/scenarios.mjs")).args([scenario, url, input]);
-    node.env("POOLSCOPE", binary("poolscope")).env("POOLSCOPE_TEST_BROWSER", browser);
-    Outcome::of(node.current_dir(scratch.path())).exits(0);
+    let request =
+        json!({"scenario": scenario, "url": url, "input": input, "directory": scratch.path()});
+    let mut answer = String::new();
+    let (requests, answers) = &mut *browser.lock().unwrap_or_else(PoisonError::into_inner);
+    writeln!(requests, "{request}").unwrap();
+    answers.read_line(&mut answer).unwrap();
+    let fault: Option<String> = serde_json::from_str(&answer).expect("the browser has ended");
+    assert!(fault.is_none(), "{}", fault.unwrap_or_default());
 }
 
 fn report_and_browse(scratch: &Scratch, scenario: &str, input: &str) {
@@ -73,6 +97,13 @@ fn a_public_snapshot_shows_what_the_commands_say() {
 }
 
 #[test]
+fn an_idle_heap_gets_its_fix_and_the_comparison() {
+    let scratch = Scratch::default();
+    scratch.record("", compile("idle_heap.c"), &["arenas"]).exits(0);
+    report_and_browse(&scratch, "heap", "run");
+}
+
+#[test]
 fn record_leaves_the_page_of_a_failed_run() {
     let scratch = Scratch::default();
     scratch.record("--report", binary("training"), &["4", "700"]).exits(1).remarks(".html");
@@ -100,11 +131,36 @@ fn a_run_of_many_ranks_can_be_switched_and_sorted() {
 fn a_long_recording_zooms_in_the_file_and_from_the_server() {
     let scratch = Scratch::default();
     scratch.record("", compile("samples/c/churn.c"), &["200000"]).exits(0);
-    std::thread::scope(|scope| {
-        scope.spawn(|| report_and_browse(&scratch, "program", "run"));
-        let (_server, url) = serve(&scratch, "run");
-        browse(&scratch, "served", &url, "run");
-    });
+    report_and_browse(&scratch, "program", "run");
+    browse(&scratch, "served", "", "run");
+}
+
+#[test]
+fn the_whole_process_is_stacked_over_time_and_the_unseen_is_told() {
+    let scratch = Scratch::default();
+    let (job, hog) = (compile("footprint.c"), build("hog", "-static", &["-static"]));
+    scratch.record_line("", &format!("{} 1; {} mapped 60", hog.display(), job.display()));
+    report_and_browse(&scratch, "resident", "run");
+}
+
+#[test]
+fn each_series_of_a_log_has_its_verdict_and_the_worst_leads() {
+    let scratch = Scratch::default();
+    let row = |minute: u64, gpu: u64| {
+        let used = if gpu == 2 { 1000 + 100 * minute } else { 5000 + gpu };
+        format!("2026/03/02 10:{minute:02}:00.00{gpu}, {gpu}, {used} MiB, 8000 MiB\n")
+    };
+    let rows: String = (0..400).map(|at| row(at / 10, at % 10)).collect();
+    let header = "timestamp, index, memory.used [MiB], memory.total [MiB]\n";
+    std::fs::write(scratch.path().join("gpus.csv"), header.to_owned() + &rows).unwrap();
+    report_and_browse(&scratch, "members", "gpus.csv");
+}
+
+#[test]
+fn a_refresh_carries_the_chart_and_the_holders_on() {
+    let scratch = Scratch::default();
+    std::fs::copy(compile("stepwise.c"), scratch.path().join("stepwise")).unwrap();
+    browse(&scratch, "carrying", "", "run");
 }
 
 #[test]
@@ -117,6 +173,13 @@ fn an_empty_trace_and_a_series_leave_out_what_they_cannot_fill() {
     let rows: String = (0..100).map(|step| format!("{step},{}\n", (500 + step) * MIB)).collect();
     std::fs::write(scratch.path().join("peaks.csv"), format!("step,rss_bytes\n{rows}")).unwrap();
     report_and_browse(&scratch, "series", "peaks.csv");
+}
+
+#[test]
+fn call_sites_are_ranked_by_bytes_or_by_their_calls() {
+    let scratch = Scratch::default();
+    scratch.record("--stacks all", poolscope_tests::compile("wrapped_sites.c"), &[]).exits(0);
+    report_and_browse(&scratch, "churn", "run");
 }
 
 #[test]
@@ -142,25 +205,128 @@ fn markup_in_names_stays_text() {
 }
 
 #[test]
-fn a_running_job_is_followed_to_its_end() {
+fn the_address_keeps_the_view() {
     let scratch = Scratch::default();
-    let script = "import os, time\nopen('up', 'w')\nfor _ in range(6000):\n  if os.path.exists('go'): break\n  time.sleep(0.05)\nexit(7)";
-    let python = Path::new("/usr/bin/python3");
-    if !python.exists() {
+    std::fs::create_dir(scratch.path().join("run")).unwrap();
+    for rank in 0..2 {
+        let mut script = training(Some(rank), 2 - u64::from(rank));
+        for size in 1..40 {
+            script.event(1, Kind::Allocate, size * MIB);
+        }
+        script.event(1, Kind::Free, 39 * MIB);
+        script.save(None, scratch.path().join(format!("run/{rank}.pscope")));
+    }
+    report_and_browse(&scratch, "address", "run");
+}
+
+/// A story of PyTorch's allocator on a card of this size.
+fn gpu_story(path: &Path, capacity_bytes: u64) -> Story {
+    let pool = Pool {
+        name: "gpu:0".into(),
+        allocator: "pytorch-caching".into(),
+        opening: Totals { reserved_bytes: Some(0), ..Totals::default() },
+        has_request_sizes: true,
+        capacity_bytes: Some(capacity_bytes),
+        ..Pool::default()
+    };
+    let mut story = Story::new(path, pool);
+    story.stream = Some(0);
+    story
+}
+
+#[test]
+fn a_pin_narrower_than_a_pixel_is_marked_and_linked_with_its_row() {
+    let scratch = Scratch::default();
+    let mut story = gpu_story(&scratch.path().join("pins.pscope"), 1000 * MIB);
+    story.declare(
+        1,
+        &[("app::Cache<std::string, int>::insert(std::string const&)", "/src/cache.cpp", 12)],
+    );
+    story.stack = Some(1);
+    for segment in 1..=3 {
+        story.event(Kind::SegmentReserved, Flags::NONE, segment * BASE, (60 + 2 * segment) * MIB);
+        story.allocate(segment * BASE + segment * 7 * MIB + 1536, 512);
+    }
+    story.finish();
+    report_and_browse(&scratch, "pins", "pins.pscope");
+}
+
+#[test]
+fn a_holder_is_searched_and_unfolded_through_all_its_stacks() {
+    let scratch = Scratch::default();
+    let mut story = story(&scratch.path().join("stacks.pscope"), Process::default());
+    let module = "/site-packages/torch/nn/module.py";
+    let framework: Vec<_> = (0..35).map(|line| ("call", module, line + 1)).collect();
+    let callees =
+        [("linear", module, 99), ("_init_group", "/site-packages/torch/optim/adam.py", 7)];
+    for (stack, callee) in (1..).zip(callees) {
+        let (own, main) = ([("train", "/app/train.py", 20)], [("main", "/app/train.py", 90)]);
+        story.declare(stack, &[&[callee][..], &framework, &own, &framework, &main].concat());
+    }
+    story.declare(3, &[("load", "/app/data.py", 3)]);
+    for (stack, mebibytes) in [(1, 30), (2, 10), (3, 60), (3, 1)] {
+        story.stack = Some(stack);
+        story.allocate(mebibytes * BASE, mebibytes * MIB);
+    }
+    story.free(BASE);
+    story.finish();
+    report_and_browse(&scratch, "stacks", "stacks.pscope");
+}
+
+#[test]
+fn a_zoomed_chart_keeps_its_stretch_and_draws_no_guess() {
+    let scratch = Scratch::default();
+    let mut story = story(&scratch.path().join("spikes.pscope"), Process::default());
+    story.declare(1, &[("keep", "main.py", 1)]);
+    story.declare(2, &[("spike", "main.py", 2)]);
+    story.stack = Some(1);
+    story.allocate(BASE, 100 * MIB);
+    story.stack = Some(2);
+    for round in 0..10_000 {
+        story.allocate(2 * BASE, if round == 4_321 { 90 * MIB } else { 10 * MIB });
+        story.free(2 * BASE);
+    }
+    story.finish();
+    report_and_browse(&scratch, "zooming", "spikes.pscope");
+}
+
+#[test]
+fn the_fix_can_be_copied_by_keyboard_and_read_without_scripts() {
+    let scratch = Scratch::default();
+    let mut story = gpu_story(&scratch.path().join("oom.pscope"), 1700 * MIB);
+    story.event(Kind::SegmentReserved, Flags::NONE, BASE, 1600 * MIB);
+    story.allocate(BASE, 1600 * MIB);
+    story.free(BASE);
+    story.allocate(BASE, 600 * MIB);
+    story.allocate(BASE + 600 * MIB, 400 * MIB);
+    story.free(BASE);
+    story.event(Kind::Failed, Flags::NONE, 0, 1024 * MIB);
+    story.finish();
+    report_and_browse(&scratch, "fix", "oom.pscope");
+}
+
+#[test]
+fn every_process_is_followed_to_its_end_and_a_late_one_appears() {
+    if !Path::new("/usr/bin/python3").exists() {
         return skipped("no Python");
     }
-    let mut job =
-        Running(scratch.recorder("--stacks off").arg(python).args(["-c", script]).spawn().unwrap());
-    let deadline = Instant::now() + Duration::from_secs(120);
-    while !scratch.path().join("up").exists() {
-        assert!(Instant::now() < deadline, "the job did not start");
-        std::thread::sleep(Duration::from_millis(20));
+    let scratch = Scratch::default();
+    Job { leak_bytes: MIB, rank: Some(5), ..Job::default() }
+        .write(scratch.path().join("late.pscope"));
+    browse(&scratch, "following", "", "run");
+}
+
+#[test]
+fn a_refresh_keeps_every_choice_and_a_stale_page_says_so() {
+    if !Path::new("/usr/bin/python3").exists() {
+        return skipped("no Python");
     }
-    let (_server, url) = serve(&scratch, "run");
-    let browsed = std::panic::catch_unwind(|| browse(&scratch, "following", &url, "run"));
-    std::fs::write(scratch.path().join("go"), "").unwrap();
-    assert_eq!(job.0.wait().unwrap().code(), Some(7));
-    browsed.unwrap();
+    browse(&Scratch::default(), "refreshing", "", "run");
+}
+
+#[test]
+fn a_long_log_reads_true_values_and_is_followed_as_it_is_written() {
+    browse(&Scratch::default(), "log", "", "log.csv");
 }
 
 #[test]
@@ -207,7 +373,8 @@ fn the_server_wants_its_host_and_its_token_and_serves_only_its_traces() {
     assert!(host.starts_with("127.0.0.1:"));
     let send = |line: &str, named_host: &str| {
         let mut stream = TcpStream::connect(host).unwrap();
-        write!(stream, "{line} HTTP/1.1\r\nHost: {named_host}\r\n\r\n").unwrap();
+        write!(stream, "{line} HTTP/1.1\r\nHost: {named_host}\r\nConnection: close\r\n\r\n")
+            .unwrap();
         let mut answer = String::new();
         stream.read_to_string(&mut answer).unwrap();
         answer
@@ -216,6 +383,7 @@ fn the_server_wants_its_host_and_its_token_and_serves_only_its_traces() {
     assert_eq!(status(&format!("GET /?{query}"), host), "200");
     assert_eq!(status(&format!("GET /?{query}"), "elsewhere.invalid"), "403");
     assert_eq!(status("GET /", host), "403");
+    assert_eq!(status(&format!("GET /?{query}"), &format!("{host}\r\nHost: {host}")), "400");
     assert_eq!(status("GET /view?run=0&pool=0&token=", host), "403");
     assert_eq!(status(&format!("GET /?token={:032}", 0), host), "403");
     assert_eq!(status(&format!("POST /?{query}"), host), "405");

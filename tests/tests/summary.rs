@@ -131,12 +131,14 @@ fn a_gap_is_counted_and_said() {
 #[test]
 fn rss_far_beyond_the_pools_is_warned_of() {
     let directory = tempfile::tempdir().unwrap();
-    // PyTorch's import opens `setup`, and its libraries are resident without being allocated.
-    for (phase, rss_mib, warned) in
-        [("load", 150, false), ("load", 900, true), ("setup", 900, false), ("setup", 2000, true)]
+    // PyTorch's libraries are resident without being allocated.
+    for (has_pytorch, rss_mib, warned) in
+        [(false, 150, false), (false, 900, true), (true, 900, false), (true, 2000, true)]
     {
         let mut script = Script::new(&["heap"], Process::default());
-        script.begin(1, phase, None);
+        if has_pytorch {
+            script.fact(poolscope_schema::Fact::ImportedPytorch);
+        }
         for rss_mib in [10, rss_mib] {
             script.note(Body::Sample(Box::new(Sample {
                 rss_bytes: Some(rss_mib * MIB),
@@ -173,13 +175,13 @@ fn many_inputs_make_the_table_of_runs() {
     let rows: Vec<&str> = csv.lines().collect();
     assert_eq!(rows.len(), 6);
     let header = "path,model,rank,status,error_type,failed_phase,failed_step,pool,peak_allocated_bytes,\
-                  peak_active_bytes,peak_reserved_bytes,note,command";
+                  peak_active_bytes,peak_reserved_bytes,note,command,peak_rss_bytes,start_unix_us";
     assert_eq!(rows[0], header);
     let command = r"python train.py --name 'it'\''s big'";
     assert_eq!(
         rows[2],
         format!(
-            "job/r1.pscope,'=small,1,failed,,backward,1,gpu:0,7340032,7340032,67108864,,{command}"
+            "job/r1.pscope,'=small,1,failed,,backward,1,gpu:0,7340032,7340032,67108864,,{command},,"
         )
     );
     assert_holds(rows[3], &["15728640", "outlier"]);

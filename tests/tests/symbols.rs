@@ -1,10 +1,14 @@
 //! Native frames get their names from real binaries, and only from the build that was recorded.
 
 use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::TcpListener;
 use std::process::Command;
+use std::sync::mpsc::{Receiver, channel};
 
 use poolscope_schema::note::{FrameRef, Module, Pool, Stack, StackMode};
 use poolscope_schema::{Body, StackId};
+use poolscope_tests::recording::installed;
 use poolscope_tests::story::Story;
 use poolscope_tests::{Outcome, binary, poolscope};
 use serde_json::{Value, json};
@@ -56,7 +60,8 @@ impl Recorded {
     fn top(&self, trace: &str) -> Outcome {
         let mut command = Command::new(binary("poolscope"));
         command.args(["top", trace, "--json"]).current_dir(&self.0);
-        Outcome::of(command.env("POOLSCOPE_DEBUG_PATH", "debug")).exits(0)
+        Outcome::of(command.env("POOLSCOPE_DEBUG_PATH", "debug").env_remove("DEBUGINFOD_URLS"))
+            .exits(0)
     }
 }
 
@@ -108,4 +113,50 @@ fn another_build_lends_no_names_and_a_converted_trace_needs_none() {
     recorded.top("t.pscope").remarks("cannot be read here");
     let outcome = recorded.top("named.pscope");
     assert_eq!((frames(&outcome), outcome.stderr.as_str()), (with_lines(), ""));
+}
+
+/// A server on the loopback address that gives every request this answer. Returns its URL, and the
+/// first lines of the requests.
+fn server(status: &'static str, body: Vec<u8>) -> (String, Receiver<String>) {
+    let (listener, (sender, requests)) = (TcpListener::bind("127.0.0.1:0").unwrap(), channel());
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            let lines = BufReader::new(&stream).lines().map_while(Result::ok);
+            let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
+            sender.send(head[0].clone()).unwrap();
+            let head = format!("HTTP/1.1 {status}\r\nContent-Length: {}\r\n\r\n", body.len());
+            stream.write_all(&[head.as_bytes(), &body].concat()).unwrap();
+        }
+    });
+    (url, requests)
+}
+
+#[test]
+fn a_debug_file_is_fetched_once_and_only_from_the_servers_that_are_named() {
+    if installed("curl").is_none() {
+        return;
+    }
+    let recorded = Recorded::new();
+    recorded.shell("objcopy --only-keep-debug bin/app aside; strip bin/app");
+    let top = |urls: &str| {
+        let mut command = Command::new(binary("poolscope"));
+        command.args(["top", "t.pscope", "--json"]).current_dir(&recorded.0);
+        let variables =
+            [("DEBUGINFOD_URLS", urls), ("DEBUGINFOD_CACHE_PATH", "cache"), ("no_proxy", "*")];
+        Outcome::of(command.envs(variables)).exits(0)
+    };
+    let unnamed = top("").remarks("(build id abcdef01) lacks the names").remarks("DEBUGINFOD_URLS");
+    assert_eq!(unnamed.stderr.matches("abcdef01").count(), 1);
+
+    let (empty, _kept) = server("404 Not Found", Vec::new());
+    top(&empty).remarks("the server does not have it");
+    let (wrong, _kept) = server("200 OK", b"<html>Please sign in</html>".to_vec());
+    top(&wrong).remarks("the server sent another file");
+
+    let (right, requests) = server("200 OK", fs::read(recorded.0.path().join("aside")).unwrap());
+    for _ in 0..2 {
+        assert_eq!(frames(&top(&format!("{empty} {right}/"))), with_lines());
+    }
+    assert_eq!(Vec::from_iter(requests.try_iter()), ["GET /buildid/abcdef01/debuginfo HTTP/1.1"]);
 }

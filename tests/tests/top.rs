@@ -128,8 +128,8 @@ fn sampled_stacks_give_labelled_estimates() {
     story.finish();
     let report = top(&directory, "--json").exits(0).json();
     assert_eq!((&report["estimated"], &report["live_bytes"]), (&json!(true), &json!(210_000)));
-    assert_eq!(pairs(&report["sites"]), json!([["grow (a.py:1)", 210_167]]));
-    assert_eq!(report["sites"][0]["error_bytes"], 14_136);
+    assert_eq!(pairs(&report["sites"]), json!([["grow (a.py:1)", 210_000]]));
+    assert_eq!(report["sites"][0]["error_bytes"], 14_124);
     let text = top(&directory, "").exits(0).stdout;
     assert!(text.contains("~205 KiB ±7%") && text.contains("estimate"), "{text}");
     assert_eq!(top(&directory, "--by size --json").json()["estimated"], false);
@@ -170,4 +170,64 @@ fn the_sites_of_public_snapshots_add_up_to_their_peaks() {
         assert_eq!(expected[&path]["pools"]["gpu:0"]["peak_allocated_bytes"], total, "{name}");
         assert!(sites[0]["name"].as_str().unwrap().contains(file), "{}", sites[0]["name"]);
     }
+}
+
+/// A job that is one line of the user's, with the work inside a package.
+fn trainer(path: &std::path::Path, state_bytes: u64) {
+    let mut story = Story::new(path, heap(StackMode::All));
+    let (user, package) =
+        (("<module>", "/app/job.py", 7), "/venv/site-packages/transformers/trainer.py");
+    story.declare(1, &[LINEAR, ("compute_loss", package, 30), ("train", package, 10), user]);
+    story.declare(2, &[("create_optimizer", package, 50), ("train", package, 11), user]);
+    story.declare(3, &[("<module>", "/app/job.py", 3)]);
+    for (stack, bytes) in [(1, 4000), (2, state_bytes), (3, 1000)] {
+        story.stack = Some(stack);
+        story.allocate(u64::from(stack) << 20, bytes);
+    }
+    story.finish();
+}
+
+#[test]
+fn a_site_that_holds_most_is_split_in_top_why_and_diff() {
+    let directory = tempdir().unwrap();
+    trainer(&directory.path().join("t.pscope"), 3000);
+    trainer(&directory.path().join("lean.pscope"), 100);
+    let report = top(&directory, "--json").exits(0).json();
+    assert_eq!(
+        pairs(&report["sites"]),
+        json!([["<module> (job.py:7)", 7000], ["<module> (job.py:3)", 1000]])
+    );
+    let (loss, optimizer) = ("compute_loss (trainer.py:30)", "create_optimizer (trainer.py:50)");
+    assert_eq!(
+        pairs(&report["rows"]),
+        json!([[loss, 4000], [optimizer, 3000], ["<module> (job.py:3)", 1000]])
+    );
+
+    // The lean run alone would not be split.
+    for line in [&["why", "t.pscope"][..], &["diff", "lean.pscope", "t.pscope"]] {
+        let text = poolscope(&directory, line).exits(0).stdout;
+        assert!(text.contains(&format!("{optimizer}, under <module> (job.py:7)")), "{text}");
+        assert_eq!(text.contains(loss), line[0] == "why", "{text}");
+    }
+}
+
+#[test]
+fn estimates_never_pass_the_total_and_a_change_within_its_error_is_not_ranked() {
+    let directory = tempdir().unwrap();
+    for (name, drawn) in [("t.pscope", 5), ("other.pscope", 4)] {
+        let pool = heap(StackMode::Sampled { interval_bytes: 1000 });
+        let mut story = Story::new(&directory.path().join(name), pool);
+        story.declare(1, &[("lucky", "/app/a.py", 1)]);
+        story.declare(2, &[("plain", "/app/a.py", 2)]);
+        // Six samples stand for 6,000 bytes, and only 1,200 are live.
+        for n in 0..12 {
+            story.stack = (n < 6).then_some(if n < drawn { 1 } else { 2 });
+            story.allocate(4096 + n * 128, 100);
+        }
+        story.finish();
+    }
+    assert_eq!(rows(&directory, ""), json!([["lucky (a.py:1)", 1000], ["plain (a.py:2)", 200]]));
+    let diff =
+        poolscope(&directory, ["diff", "t.pscope", "other.pscope", "--json"]).exits(0).json();
+    assert_eq!((&diff["rows"], &diff["unclear_rows"]), (&json!([]), &json!(2)));
 }

@@ -96,7 +96,9 @@ fn growth_where_python_keeps_small_objects_is_named_and_passes_no_gate() {
             text.replace("\n  ", " ").contains("at 8.00 MiB a step RSS then reaches"),
             "{text}"
         );
-        poolscope(&dir, ["check", name, "--max-growth", "0"]).exits(is_python.into());
+        poolscope(&dir, ["check", name, "--max-growth", "0"]).exits(1);
+        poolscope(&dir, ["check", name, "--max-growth", "0", "--pool", "heap"])
+            .exits(is_python.into());
     }
 }
 
@@ -236,7 +238,8 @@ fn a_recorded_healthy_program_is_a_plateau() {
 
 #[test]
 fn a_pool_is_set_beside_the_samples_of_the_gpu_that_it_was_shown() {
-    let environment = vec![("CUDA_VISIBLE_DEVICES".into(), "2,0".into())];
+    let variables = [("CUDA_VISIBLE_DEVICES", "2,0"), ("CUDA_DEVICE_ORDER", "PCI_BUS_ID")];
+    let environment = variables.map(|(name, value)| (name.into(), value.into())).to_vec();
     let mut script = Script::new(&["gpu:0"], Process { environment, ..Process::default() });
     let device = |index: u32| {
         let (used_bytes, total_bytes) =
@@ -269,17 +272,15 @@ fn a_leak_beside_a_larger_flat_pool_is_named() {
     script.save(SUCCESS, directory.path().join("t.pscope"));
     let ask = |options| run(&directory, &format!("trend t.pscope {options}")).exits(0);
 
-    let flat = ask("--json").json();
-    assert_eq!(flat["verdict"], "STABLE_PLATEAU");
-    assert_eq!(flat["other_growing_pools"], json!(["cpu"]));
-    let named = "Another pool, cpu, is growing by 1.00 MiB a step: see `--pool cpu`.";
-    assert_eq!(flat["advice"][0], named);
-    assert!(!flat["advice"].to_string().contains("No leak was seen."));
-    assert_eq!(ask("--pool cpu-shared --json").json()["other_growing_pools"], json!([]));
+    let worst = ask("--json").json();
+    assert_eq!(worst["reason"], "In pool cpu: Live bytes are still growing, by 1.00 MiB a step.");
+    let other = &worst["others"][0];
+    assert_eq!([&other["subject"], &other["verdict"]], ["pool cpu-shared", "STABLE_PLATEAU"]);
+    assert_eq!(ask("--pool cpu-shared --json").json()["verdict"], "STABLE_PLATEAU");
     run(&directory, "check t.pscope --max-growth 10MiB").exits(1);
 
     // The slope is exact, so its interval has nothing to add.
-    let text = ask("--pool cpu --limit 1000.5MiB").stdout;
+    let text = ask("--pool cpu --limit 1000.5MiB --details").stdout;
     let row = |name| text.lines().find(|line| line.starts_with(name)).unwrap();
     assert!(!row("Lasting slope").contains('(') && !row("Until the limit").contains('('), "{text}");
 }

@@ -8,8 +8,8 @@ use poolscope_schema::note::CheckpointReason;
 use poolscope_schema::{Columns, Event, Kind, PoolId};
 use serde::Serialize;
 
-use super::state::{only_outline, sum};
-use crate::trace::{Span, Trace};
+use super::when::When;
+use crate::trace::{At, Span, Trace};
 use crate::units::{self, ParseError};
 use crate::{Error, Result};
 
@@ -28,6 +28,8 @@ pub enum Moment {
     Seq(u64),
     /// Just before the first event that is later than this.
     TimeUs(u64),
+    /// The same by the clock, or counted back from the end. A mark of that very name comes first.
+    When(When),
     /// At the end of this step.
     Step(u64),
     /// At the end of the last phase of this name.
@@ -68,7 +70,9 @@ impl FromStr for Moment {
             _ => units::parse_count(text)
                 .map(Moment::Seq)
                 .or_else(|_| units::parse_duration_us(text).map(Moment::TimeUs))
-                .unwrap_or_else(|_| Moment::Mark(text.to_owned())),
+                .unwrap_or_else(|_| {
+                    When::parse(text).map_or_else(|| Moment::Mark(text.to_owned()), Moment::When)
+                }),
         })
     }
 }
@@ -84,6 +88,7 @@ impl fmt::Display for Moment {
             Moment::Oom(Some(number)) => write!(f, "failed allocation {number}"),
             Moment::Seq(seq) => write!(f, "event {}", units::count(*seq)),
             Moment::TimeUs(time_us) => write!(f, "{}", units::duration(*time_us)),
+            Moment::When(when) => write!(f, "{when}"),
             Moment::Step(step) => write!(f, "the end of step {step}"),
             Moment::Phase(name) => write!(f, "the end of phase `{name}`"),
             Moment::Mark(name) => write!(f, "mark `{name}`"),
@@ -95,17 +100,50 @@ impl Moment {
     /// Finds this moment. `pool` is the one whose peak or failure is meant.
     pub fn resolve(&self, trace: &Trace, pool: PoolId) -> Result<Position> {
         let next_seq = self.next_seq(trace, pool)?;
+        let name = self.name_in(trace);
         let description = match (self, next_seq.checked_sub(1)) {
-            (Moment::Seq(_) | Moment::Start, _) => self.to_string(),
-            (_, None) => format!("{self} (before any event)"),
-            (_, Some(seq)) => format!("{self} (after event {})", units::count(seq)),
+            (Moment::Seq(_) | Moment::Start, _) => name,
+            (_, None) => format!("{name} (before any event)"),
+            (_, Some(seq)) => format!("{name} (after event {})", units::count(seq)),
         };
         Ok(Position { next_seq, description })
     }
 
+    /// The moment in words. A time by the clock gets the date that it has in this trace.
+    pub fn name_in(&self, trace: &Trace) -> String {
+        match (self, self.mark(trace)) {
+            (Moment::When(when), Some(_)) => Moment::Mark(when.to_string()).to_string(),
+            (Moment::When(when), None) => when.describe(trace),
+            _ => self.to_string(),
+        }
+    }
+
+    /// The time since the start that a time or a mark states. `None` for a moment that names an event.
+    pub fn time_us(&self, trace: &Trace) -> Result<Option<u64>> {
+        match (self, self.mark(trace)) {
+            (_, Some(at)) => Ok(at.time_us),
+            (Moment::TimeUs(time_us), _) => Ok(Some(*time_us)),
+            (Moment::When(when), _) => when.time_us(trace).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    /// Where the mark stands that this names, if it names one.
+    fn mark(&self, trace: &Trace) -> Option<At> {
+        let name = match self {
+            Moment::Mark(name) => name.clone(),
+            Moment::When(when) => when.to_string(),
+            _ => return None,
+        };
+        trace.meta().marks.iter().rfind(|mark| mark.1 == name).map(|mark| mark.0)
+    }
+
     fn next_seq(&self, trace: &Trace, pool: PoolId) -> Result<u64> {
-        const OTHERS: &str = "a moment is peak, end, oom, a sequence id, a time such as 1.5s, \
-                              step:N, phase:NAME or a mark's name";
+        const OTHERS: &str = "a moment is peak, end, oom, a sequence id, a time such as 1.5s, -10min \
+                              or 05:50, step:N, phase:NAME or a mark's name";
+        if let Some(at) = self.mark(trace) {
+            return Ok(at.seq);
+        }
         let (meta, end) = (trace.meta(), trace.end_seq());
         let lacks = |what: String, help: &str| Error::lacks(trace.path(), what, help);
         let summary = trace.pool_summary(pool);
@@ -131,15 +169,18 @@ impl Moment {
                 let help = format!("its sequence ids are below {end}; `end` names the last");
                 Err(lacks(self.to_string(), &help))
             }
-            Moment::TimeUs(_) if !trace.has(Columns::TIME) => Err(lacks("times".into(), OTHERS)),
-            Moment::TimeUs(time_us) => {
+            Moment::TimeUs(_) | Moment::When(_) if !trace.has(Columns::TIME) => {
+                Err(lacks("times".into(), OTHERS))
+            }
+            Moment::TimeUs(_) | Moment::When(_) => {
+                let time_us = self.time_us(trace)?.unwrap_or(0);
                 let outlines = trace.pieces().iter().filter(|piece| piece.is_outline);
                 match outlines
                     .filter_map(|piece| piece.time_us)
-                    .any(|(from, to)| (from..to).contains(time_us))
+                    .any(|(from, to)| (from..to).contains(&time_us))
                 {
                     true => Err(only_outline(trace, pool, &format!("at {self}"))),
-                    false => Ok(first_seq_after(trace, *time_us)),
+                    false => Ok(first_seq_after(trace, time_us)),
                 }
             }
             Moment::Step(step) => {
@@ -156,10 +197,7 @@ impl Moment {
                 let help = "`poolscope summary` lists its phases";
                 span.map(end_of).ok_or_else(|| lacks(format!("phase `{name}`"), help))
             }
-            Moment::Mark(name) => {
-                let mark = meta.marks.iter().rfind(|mark| mark.1 == *name);
-                mark.map(|mark| mark.0.seq).ok_or_else(|| lacks(self.to_string(), OTHERS))
-            }
+            Moment::Mark(_) => Err(lacks(self.to_string(), OTHERS)),
         }
     }
 }
@@ -181,6 +219,27 @@ pub fn first_seq_after(trace: &Trace, time_us: u64) -> u64 {
         }
     }
     trace.end_seq()
+}
+
+/// The error for a moment whose events a budget has dropped. `when` is such as `before event 12`.
+pub fn only_outline(trace: &Trace, pool: PoolId, when: &str) -> Error {
+    let kept = |reason| trace.checkpoints().iter().any(|c| (c.pool, c.reason) == (pool, reason));
+    let mut moments = String::new();
+    for (reason, name) in
+        [(CheckpointReason::Peak, "`--at peak`, "), (CheckpointReason::Failure, "`--at oom`, ")]
+    {
+        moments += if kept(reason) { name } else { "" };
+    }
+    let detail = trace.detail_begins().unwrap_or(0);
+    let time = trace.time_of(detail).map(|us| format!(" (after {})", units::duration(us)));
+    Error::lacks(
+        trace.path(),
+        format!("list of the blocks {when}: its size budget kept only an outline"),
+        format!(
+            "use {moments}a moment from event {detail} on{}, or record with a larger --max-size",
+            time.unwrap_or_default()
+        ),
+    )
 }
 
 /// A pool's failed allocations, in order, from the pieces that still hold their events.
@@ -210,7 +269,8 @@ pub fn outlined_failures(trace: &Trace, pool: PoolId) -> impl DoubleEndedIterato
 fn after_failure(trace: &Trace, pool: PoolId, number: Option<u64>) -> Result<u64> {
     let count = |own: Option<&PoolSummary>| own.map_or(0, |own| own.count(Kind::Failed));
     let outlines = trace.pieces().iter().filter(|piece| piece.is_outline);
-    let outlined = sum(outlines.map(|piece| count(trace.summary(piece).pool(pool))));
+    let outlined =
+        outlines.map(|piece| count(trace.summary(piece).pool(pool))).fold(0, u64::saturating_add);
     let (all, mut detailed) = (count(trace.pool_summary(pool)), failures(trace, pool));
     let wanted = number.unwrap_or(all);
     let found = match wanted {

@@ -1,16 +1,14 @@
-//! How a run ended, and which of its traces and pools deserves the first look.
+//! How a run ended, and which of its pools deserves the first look.
 
-use std::cmp::Reverse;
-
+use poolscope_schema::fact::Description;
 use poolscope_schema::note::{Ending, Pool};
-use poolscope_schema::{Kind, PoolId};
+use poolscope_schema::{Columns, Kind, PoolId};
 use serde::{Deserialize, Serialize};
 
+use super::library_errors::LibraryError;
 use super::moment::{failures, outlined_failures};
 use super::phases::{self, SpanIndex};
 use super::reach::is_prelude;
-use super::why::Casualty;
-use crate::analysis::{holds_tensors, is_gpu};
 use crate::trace::{State, Trace};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,10 +106,17 @@ impl Outcome {
     }
 }
 
-/// A trace's status alone, which takes no decoding.
+/// A trace's status alone, which decodes at most the chunk of each pool's last failure.
 pub fn status(trace: &Trace) -> Status {
     let meta = trace.meta();
-    let refused = meta.pools.iter().any(|pool| has_failures(trace, pool.id));
+    // cuDNN asks for a large workspace, and goes on with a smaller one if that fails. A heap also
+    // serves a program that is only printing its last words.
+    let is_fatal = |pool: &Pool| {
+        has_failures(trace, pool.id)
+            && !(meta.ending.is_some()
+                && meta.description(pool.id).holds_tensors()
+                && went_on_after_failure(trace, pool.id))
+    };
     match (ending(trace), meta.errors.last()) {
         (None, _) if trace.state() == State::Running => Status::Running,
         _ if is_oom_killed(trace) => Status::Oom,
@@ -121,7 +126,7 @@ pub fn status(trace: &Trace) -> Status {
         (Some(Ending::Exited { code: 0 } | Ending::Replaced | Ending::Stopped), _) => Status::Ok,
         (Some(Ending::Vanished { .. }), _) => Status::Killed,
         (None, _) if trace.state() == State::Abandoned => Status::Killed,
-        _ if refused => Status::Oom,
+        _ if meta.pools.iter().any(is_fatal) => Status::Oom,
         (Some(_), _) => Status::Failed,
         (None, _) => Status::Unknown,
     }
@@ -136,34 +141,40 @@ pub fn peak_allocated_bytes(trace: &Trace, pool: &Pool) -> u64 {
 /// How much a pool matters, against the others of its process and of its run.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Weight {
-    is_used: bool,
-    is_gpu: bool,
+    pub(super) is_used: bool,
+    is_on_device: bool,
     /// A launcher's heap is no match for its workers' pools, however few tensors they have.
-    process_has_tensors: bool,
+    pub(super) process_has_tensors: bool,
     covers_the_job: bool,
     pub peak_bytes: u64,
 }
 
 impl Weight {
-    /// `process` names all the pools of the pool's process.
-    pub fn new<'a>(
-        name: &str,
+    /// `process` describes all the pools of the pool's process.
+    pub fn new(
+        pool: Description,
         is_prelude: bool,
         peak_bytes: u64,
-        mut process: impl Iterator<Item = &'a String>,
+        mut process: impl Iterator<Item = Description>,
     ) -> Weight {
         Weight {
             is_used: peak_bytes > 0,
-            is_gpu: is_gpu(name),
-            process_has_tensors: process.any(|name| holds_tensors(name)),
-            covers_the_job: !is_prelude,
+            is_on_device: pool.is_on_device(),
+            process_has_tensors: process.any(|pool| pool.holds_tensors()),
+            covers_the_job: !is_prelude && !pool.is_beside_tensors,
             peak_bytes,
         }
     }
 
+    /// The weight of a process without tensors, which held this much.
+    pub fn of_host_memory(peak_bytes: u64) -> Weight {
+        Weight { is_used: peak_bytes > 0, covers_the_job: true, peak_bytes, ..Weight::default() }
+    }
+
     pub fn of(trace: &Trace, pool: &Pool) -> Weight {
-        let process = trace.meta().pools.iter().map(|pool| &pool.name);
-        Weight::new(&pool.name, is_prelude(pool), peak_allocated_bytes(trace, pool), process)
+        let describe = |pool: &Pool| trace.meta().description(pool.id);
+        let process = trace.meta().pools.iter().map(describe);
+        Weight::new(describe(pool), is_prelude(pool), peak_allocated_bytes(trace, pool), process)
     }
 }
 
@@ -173,43 +184,25 @@ pub fn main_pool(trace: &Trace) -> Option<&Pool> {
     pools.max_by_key(|pool| (has_failures(trace, pool.id), Weight::of(trace, pool)))
 }
 
-/// Orders a run's traces: one with something to show, then the first to run out of memory (the
-/// others often only follow it), then one that failed, then the weightiest.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Interest {
-    has_something_to_show: bool,
-    /// `None` unless memory ran out. An unknown time is the latest.
-    earliness: Option<Reverse<u64>>,
-    pub failed: bool,
-    weight: Option<Weight>,
-    rss_bytes: Option<u64>,
-}
-
-impl Interest {
-    pub fn new(
-        status: Status,
-        failed_unix_us: Option<u64>,
-        weight: Option<Weight>,
-        rss_bytes: Option<u64>,
-    ) -> Interest {
-        let weight = weight.filter(|weight| weight.is_used);
-        Interest {
-            has_something_to_show: weight.is_some(),
-            earliness: (status == Status::Oom).then(|| Reverse(failed_unix_us.unwrap_or(u64::MAX))),
-            failed: status.is_failure(),
-            weight,
-            rss_bytes,
+/// True if the pool served a request after the last one that it refused.
+pub fn went_on_after_failure(trace: &Trace, pool: PoolId) -> bool {
+    for piece in trace.pieces().iter().rev() {
+        let summary = trace.summary(piece);
+        let count = |kind| summary.pool(pool).map_or(0, |own| own.count(kind));
+        if count(Kind::Failed) > 0 {
+            let mut last = Kind::Failed;
+            trace.for_each_event(piece.seqs.clone(), Columns::NONE, |event| {
+                let is_request = matches!(event.shape.kind, Kind::Allocate | Kind::Failed);
+                if is_request && event.shape.pool == pool {
+                    last = event.shape.kind;
+                }
+            });
+            return last == Kind::Allocate;
+        } else if count(Kind::Allocate) > 0 {
+            return true;
         }
     }
-
-    /// With a `pool`, only that pool's weight counts.
-    pub fn of(trace: &Trace, pool: Option<PoolId>) -> Interest {
-        let pool = pool.map_or_else(|| main_pool(trace), |id| trace.meta().pool(id));
-        let rss = trace.meta().samples.iter().filter_map(|(_, sample)| sample.rss_bytes).max();
-        let status = status(trace);
-        let failed_us = (status == Status::Oom).then(|| Casualty::of(trace)?.unix_us).flatten();
-        Interest::new(status, failed_us, pool.map(|pool| Weight::of(trace, pool)), rss)
-    }
+    true
 }
 
 fn has_failures(trace: &Trace, pool: PoolId) -> bool {
@@ -244,6 +237,7 @@ fn means_out_of_memory(type_name: &str, message: &str) -> bool {
     let types = ["outofmemory", "memoryerror", "badalloc", "resourceexhausted", "allocerror"];
     let message = message.to_lowercase();
     types.iter().any(|word| type_name.contains(word))
+        || LibraryError::of(&message).is_some()
         || ["out of memory", "can't allocate memory"].iter().any(|words| message.contains(words))
 }
 
@@ -271,6 +265,12 @@ fn ending_in_words(trace: &Trace) -> Option<String> {
             format!("{verb} {}", signal_name(signal))
         }
         (Some(Ending::Replaced), _) => "went on as another program, through exec".to_owned(),
+        (Some(Ending::Stopped), _) if trace.meta().is_attached() => {
+            match trace.meta().is_from_outside() {
+                true => "ended, or was left by `attach`".to_owned(),
+                false => "was still running when `attach` left it".to_owned(),
+            }
+        }
         (Some(Ending::Stopped), _) => "stopped its recording".to_owned(),
         (Some(Ending::Vanished { .. }), _) | (None, State::Abandoned) => {
             "was killed, or ended without finishing its trace".to_owned()

@@ -8,7 +8,7 @@ use std::ops::Range;
 use poolscope_schema::note::{Basis, Pool};
 use poolscope_schema::{Columns, PoolId};
 
-use crate::trace::{Piece, Trace};
+use crate::trace::{Meta, Piece, Trace};
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Reach {
@@ -22,7 +22,9 @@ impl Reach {
     pub fn of(trace: &Trace, pool: PoolId) -> Reach {
         let Some(whole) = trace.whole() else { return Reach::default() };
         let all = Reach { seqs: whole.first_seq..whole.end_seq, time_us: whole.time_us };
-        if whole.pools.len() < 2 || whole.pool(pool).is_none() {
+        let is_alone = trace.meta().pools.iter().all(|own| own.id == pool)
+            && !trace.meta().description(pool).is_mappings();
+        if whole.pools.len() < 2 || is_alone || whole.pool(pool).is_none() {
             return all;
         }
         let within = |piece| Reach::within(trace, piece, pool);
@@ -60,4 +62,10 @@ impl Reach {
 /// itself, so it is judged only where it is asked for by name.
 pub fn is_prelude(pool: &Pool) -> bool {
     pool.basis == Basis::UntilTensors
+}
+
+/// True for a heap that is recorded only beside tensors, before them or lightly. Its peak is not the
+/// job's, so it is chosen or gated only where it is asked for by name.
+pub fn is_beside_tensors(meta: &Meta, pool: &Pool) -> bool {
+    is_prelude(pool) || meta.description(pool.id).is_beside_tensors
 }

@@ -6,7 +6,7 @@ use super::arguments::most_rows;
 use super::context::{Choice, Context};
 use crate::analysis::blocks::{Blocks, Map, Options};
 use crate::analysis::moment::Moment;
-use crate::analysis::state::{PoolState, Selection};
+use crate::analysis::state::{PoolState, Selection, needs_exact_heap};
 use crate::render::blocks;
 use crate::render::canvas::ImageFormat;
 use crate::render::text::Format;
@@ -18,6 +18,7 @@ Examples:
   poolscope blocks snapshot.pickle                       the tables at the peak
   poolscope blocks snapshot.pickle --at oom -o map.png   and the fragmentation map of a failure
   poolscope blocks snapshot.pickle --at end --list free  every free block, largest first
+  poolscope blocks run/ --at end -o pages.png            a heap's pages, and who pins idle ones
   poolscope blocks run/ --list all --format csv          every block, for a spreadsheet
 
 Filters narrow the lists of blocks. The tables and the map always cover the whole pool.";
@@ -35,7 +36,7 @@ enum List {
 pub struct Args {
     /// A trace, a run directory, a PyTorch snapshot or a profiler trace
     input: PathBuf,
-    /// peak, end, oom, a sequence id, a time, step:N, phase:NAME or a mark
+    /// peak, end, oom, a sequence id, a time (90s, -10min, 05:50), step:N, phase:NAME or a mark
     #[arg(long, value_name = "MOMENT", default_value = "peak")]
     at: Moment,
     /// Also draw the fragmentation map, as PNG or SVG
@@ -63,6 +64,7 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
     args.output.as_deref().map(ImageFormat::of).transpose()?;
     let trace = context.open(&args.input, &args.choice)?;
     let pool = context.pool(&trace, &args.choice)?;
+    needs_exact_heap(&trace, pool, "each block")?;
     let at = args.at.resolve(&trace, pool)?;
     let options = Options {
         limit: most_rows(args.limit),
@@ -72,7 +74,11 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
     };
     let state =
         context.with_progress("Following blocks", |_| PoolState::at(&trace, pool, at.next_seq))?;
-    let report = Blocks::of(&trace, &state, at, &options);
+    let mut report = Blocks::of(&trace, &state, at, &options);
+    if args.list.is_none() || args.output.is_some() {
+        context
+            .with_progress("Reading pages", |_| report.add_heap_pages(&trace, pool, options.limit));
+    }
     if options.list_all_free && report.free_blocks.is_none() {
         return Err(Error::lacks(
             trace.path(),
@@ -87,7 +93,11 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
 
     if let Some(path) = &args.output {
         let name = crate::render::text::file_name(trace.path());
-        context.write_image(path, &blocks::map(&name, &report, &Map::of(&trace, &state)))?;
+        let canvas = match report.heap.as_ref().filter(|pages| pages.is_worth_drawing()) {
+            Some(pages) => blocks::heap_map(&name, &report.pool, pages),
+            None => blocks::map(&name, &report, &Map::of(&trace, &state)),
+        };
+        context.write_image(path, &canvas)?;
         if path == Path::new("-") {
             return Ok(());
         }

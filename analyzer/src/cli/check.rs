@@ -5,17 +5,23 @@ use std::path::{Path, PathBuf};
 use rayon::prelude::*;
 
 use super::context::{Choice, Context};
-use crate::analysis::check::{Baseline, Check, Finding, Gate, Limits, Tolerance};
 use crate::analysis::summary::{Request, TraceSummary};
+use crate::analysis::unseen::{self, Blind};
+use crate::diagnose::check::{Baseline, Check, Checked, Finding, Gate, Limits, Tolerance};
+use crate::diagnose::doubt;
 use crate::input::Opened;
 use crate::render::check::report;
-use crate::scan::{FilterArgs, Progress};
+use crate::scan::{Filter, FilterArgs, Progress};
 use crate::{Error, Result, input, units};
+
+/// More warnings than this are left to `--json`.
+const MOST_WARNINGS: usize = 3;
 
 const EXAMPLES: &str = "\
 Exits with 0 if every gate passes, and with 1 if any fails or cannot be decided.
 
 Examples:
+  poolscope check run/ --max-rss 4GiB
   poolscope check run/ --max-peak 2GiB --max-failures 0
   poolscope check run/ --max-leaked 1MiB --max-growth 0
   poolscope summary main/ --json > baseline.json
@@ -27,7 +33,10 @@ pub struct Args {
     /// Traces, run directories, or files to import. Every pool of every trace must pass
     #[arg(required = true, value_name = "INPUT")]
     inputs: Vec<PathBuf>,
-    /// The highest allocated total
+    /// The highest resident memory of any process, as the kernel counts it
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
+    max_rss: Option<u64>,
+    /// The highest allocated total of any pool
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size, alias = "max-allocated")]
     max_peak: Option<u64>,
     /// The highest reserved total
@@ -48,6 +57,9 @@ pub struct Args {
     /// How far above the baseline a peak may be: a share or a size
     #[arg(long, value_name = "AMOUNT", default_value = "5%", requires = "baseline")]
     max_regression: Tolerance,
+    /// Accept that this program or library went unrecorded; may be repeated
+    #[arg(long, value_name = "NAME")]
+    allow_unseen: Vec<String>,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
@@ -63,24 +75,53 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
     let limits = Limits {
         peak_allocated_bytes: args.max_peak,
         peak_reserved_bytes: args.max_reserved,
+        peak_rss_bytes: args.max_rss,
         leaked_bytes: args.max_leaked,
         growth_bytes: args.max_growth,
         failed_allocations: args.max_failures,
         baseline: baseline.map(|baseline| (baseline, args.max_regression)),
     };
     if limits.gates().is_empty() {
-        let help = "give --max-peak, --max-reserved, --max-leaked, --max-growth, --max-failures or --baseline";
+        let help = "give --max-rss, --max-peak, --max-reserved, --max-leaked, --max-growth, \
+                    --max-failures or --baseline";
         return Err(Error::usage("there is nothing to check", help));
     }
-    let paths = context.expand(&args.inputs)?;
+    let paths = context.select(&args.inputs, &args.choice)?;
     // The outer error is an unreadable trace. The inner one lacks the pool or phase that was named.
-    let check = |path: &PathBuf| -> Result<Result<Vec<Finding>>> {
+    let check = |path: &PathBuf| -> Result<Result<Checked>> {
         let trace = input::open(path, &args.choice.options)?;
+        let mut unseen = unseen::of(&trace);
+        unseen.retain(|blind| !args.allow_unseen.iter().any(|name| blind.is_about(name)));
+        let weighed = |mut checked: Checked, filter: Option<&Filter>, unseen: &[Blind]| {
+            doubt::weigh_findings(&mut checked.findings, &limits.gates(), &trace, filter, unseen);
+            checked
+        };
         if !args.choice.admits(&trace) {
-            return Ok(Err(args.choice.no_such_process(&args.inputs[0])));
+            // A program that ran unrecorded is known only from its launcher's trace.
+            unseen.retain(|blind| {
+                args.choice.process.as_ref().is_some_and(|own| blind.is_about(own))
+            });
+            let checked = weighed(Checked::default(), None, &unseen);
+            let no_such_process = || args.choice.no_such_process(&args.inputs[0]);
+            return Ok(Some(checked)
+                .filter(|own| !own.findings.is_empty())
+                .ok_or_else(no_such_process));
         }
-        let filter = args.filters.resolve(&trace, args.choice.pool.as_deref());
-        let findings = filter.map(|filter| limits.check(&trace, &filter));
+        let filter = args.filters.resolve(&trace, args.choice.event_pool(&trace));
+        let only_process = args.choice.names_process(&trace);
+        let is_of_pools = |gate: &Gate| !matches!(gate, Gate::PeakRss | Gate::Growth);
+        if only_process && limits.gates().iter().any(is_of_pools) {
+            let message = "with `--pool process`, the gates are --max-rss and --max-growth";
+            return Ok(Err(Error::usage(message, "leave out --pool, or the other gates")));
+        }
+        let findings = match filter {
+            Ok(filter) => {
+                Ok(weighed(limits.check(&trace, &filter, only_process), Some(&filter), &unseen))
+            }
+            Err(lack) => Some(weighed(Checked::default(), None, &unseen))
+                .filter(|own| !own.findings.is_empty())
+                .ok_or(lack),
+        };
         context.review(&trace);
         // What was lost may be the very pool or phase.
         let is_whole = trace.damage().is_empty() && trace.meta().gaps.is_empty();
@@ -93,17 +134,15 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
     if !results.iter().any(|result| matches!(result, Ok(Ok(_)))) {
         return results.into_iter().try_for_each(|result| result?.map(drop));
     }
-    let mut findings = Vec::new();
-    for (path, result) in paths.iter().zip(results) {
-        findings.extend(result.map(Result::unwrap_or_default).unwrap_or_else(|error| {
-            vec![Finding::unknown(
-                Gate::Readable,
-                Some(path.display().to_string()),
-                error.to_string(),
-            )]
-        }));
-    }
-    let check = Check::of(&limits, findings);
+    let checked = paths.iter().zip(results).map(|(path, result)| {
+        result.map(Result::unwrap_or_default).unwrap_or_else(|error| {
+            let path = Some(path.display().to_string());
+            let findings = vec![Finding::unknown(Gate::Readable, path, error.to_string())];
+            Checked { findings, warning: None }
+        })
+    });
+    let check = Check::of(&limits, checked.collect());
+    check.warnings.iter().take(MOST_WARNINGS).for_each(|warning| context.warn(warning));
     if !check.passed {
         context.fail_check();
     }
@@ -112,7 +151,7 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
 
 fn baseline(path: &Path, args: &Args, context: &Context) -> Result<Baseline> {
     let mut baseline = Baseline::default();
-    for path in context.expand(&[path])? {
+    for path in context.select(&[path], &args.choice)? {
         match input::open_or_saved(&path, &args.choice.options)? {
             Opened::Saved(runs) => {
                 let traces = args.choice.saved_traces(runs, &path, &args.filters)?;

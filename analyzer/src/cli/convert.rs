@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::context::{Choice, Context};
 use crate::analysis::sites::embed_symbols;
-use crate::render::copy::{Scrubber, TraceCopy};
+use crate::export::copy::{Scrubber, TraceCopy};
 use crate::scan::FilterArgs;
 use crate::{Error, Result, units};
 

@@ -5,8 +5,11 @@ use std::sync::Arc;
 
 use super::arguments::most_rows;
 use super::context::{Choice, Context};
+use super::patterns::PatternFlags;
 use crate::analysis::diff::{Diff, Request, Side};
+use crate::analysis::interest::{self, Candidate};
 use crate::analysis::moment::Moment;
+use crate::analysis::process;
 use crate::analysis::summary::{self, PoolReport, Runs, TraceSummary};
 use crate::input::Opened;
 use crate::render::diff::report;
@@ -19,6 +22,7 @@ const EXAMPLES: &str = "\
 Examples:
   poolscope diff main/ branch/                  what changed at the peak, and who is behind it
   poolscope diff main/ branch/ --at end         who holds more at exit
+  poolscope diff main/ branch/ --pool process   all resident memory, by part and by holder
   poolscope diff a.pickle b.pickle --markdown   for a pull request";
 
 #[derive(Debug, clap::Args)]
@@ -44,6 +48,8 @@ pub struct Args {
     choice: Choice,
     #[command(flatten)]
     filters: FilterArgs,
+    #[command(flatten)]
+    patterns: PatternFlags,
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<()> {
@@ -51,7 +57,14 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
     let after = context.open_or_saved(&args.after, &args.choice)?;
     let (mut was, mut is) =
         (side(&before, &args.before, args, context)?, side(&after, &args.after, args, context)?);
-    if let Some(name) = &args.choice.pool {
+    let of_process = args.choice.pool.as_deref() == Some(process::POOL)
+        && pool_named(&is.summary, process::POOL).is_err();
+    if of_process {
+        if !args.filters.is_empty() {
+            let message = "filters select events, and `--pool process` compares pages";
+            return Err(Error::usage(message, "choose the moment with --at, as in `--at step:10`"));
+        }
+    } else if let Some(name) = &args.choice.pool {
         for side in [&mut is, &mut was] {
             side.pool = Some(pool_named(&side.summary, name)?.name.clone());
         }
@@ -69,6 +82,7 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
         at: args.at.clone(),
         filters: args.filters.clone(),
         only_given_pools: args.choice.pool.is_some(),
+        of_process,
         limit: most_rows(args.limit),
     };
     let diff = context.with_progress("Comparing", |_| Diff::of(was, is, &request))?;
@@ -85,6 +99,7 @@ fn side<'a>(
 ) -> Result<Side<'a>> {
     let (summary, trace) = match opened {
         Opened::Trace(trace) => {
+            args.patterns.apply_to(trace);
             let filter = args.filters.resolve(trace, None)?;
             let request = summary::Request { filter, ..Default::default() };
             let summarize = |progress: &Progress| TraceSummary::of(trace, &request, progress);
@@ -104,10 +119,12 @@ fn side<'a>(
 fn saved_trace(runs: &Runs, input: &Path, args: &Args, context: &Context) -> Result<TraceSummary> {
     let traces = args.choice.saved_traces(runs.clone(), input, &args.filters)?;
     let are_several = traces.len() > 1;
-    let best = traces.into_iter().rev().max_by_key(|trace| {
-        let pool = args.choice.pool.as_deref().map(|name| pool_named(trace, name).ok());
-        (!matches!(pool, Some(None)), trace.interest(pool.flatten()))
-    });
+    let pool = |trace| args.choice.pool.as_deref().map(|name| pool_named(trace, name).ok());
+    let run = traces.iter().map(|trace| Candidate::of_summary(trace, pool(trace).flatten()));
+    let rated = traces.iter().zip(interest::rate(&run.collect::<Vec<_>>())).rev();
+    let best =
+        rated.max_by_key(|&(trace, interest)| (!matches!(pool(trace), Some(None)), interest));
+    let best = best.map(|(trace, _)| trace.clone());
     let best = best.ok_or_else(|| match args.choice.process {
         Some(_) => args.choice.no_such_process(input),
         None => Error::lacks(input, "traces", "save it again with `poolscope summary RUN --json`"),

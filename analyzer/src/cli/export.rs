@@ -8,10 +8,10 @@ use rayon::prelude::*;
 
 use super::context::{Choice, Context};
 use crate::analysis::moment::Moment;
-use crate::analysis::sites::Stacks;
+use crate::analysis::sites::{Sort, Stacks};
 use crate::analysis::summary::{Request, TraceSummary};
-use crate::render::export::parquet::{self, Partition};
-use crate::render::export::{Extent, Profile, folded, perfetto, pprof};
+use crate::export::parquet::{self, Partition};
+use crate::export::{Extent, Profile, folded, perfetto, pprof};
 use crate::scan::{Filter, FilterArgs, Progress};
 use crate::trace::Trace;
 use crate::{Error, Result, input, units};
@@ -20,7 +20,7 @@ const EXAMPLES: &str = "\
 Examples:
   poolscope export run/ --format perfetto -o run.pftrace       open it in ui.perfetto.dev
   poolscope export run/ --format pprof --at peak -o peak.pb.gz
-  poolscope export run/ --format folded --allocations -o - | flamegraph.pl > churn.svg
+  poolscope export run/ --format folded --sort temporary -o - | flamegraph.pl > churn.svg
   poolscope export runs/* --format parquet -o fleet/           query it with DuckDB or Spark";
 
 /// Each Parquet writer holds a row group, so their number is bounded on machines of many cores.
@@ -56,6 +56,9 @@ pub struct Args {
     /// pprof, folded: every allocation, freed or not
     #[arg(long, conflicts_with = "at")]
     allocations: bool,
+    /// pprof, folded: what to count, as in `top`: live bytes, calls, or blocks that are freed at once
+    #[arg(long, value_enum, conflicts_with = "allocations")]
+    sort: Option<Sort>,
     /// Perfetto: the most points in a counter; peaks are always kept [default: 300000]
     #[arg(long, value_name = "N")]
     max_points: Option<u64>,
@@ -73,6 +76,12 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
     for (option, misplaced, formats) in [
         ("--at", args.at.is_some() && !by_stack, "pprof and folded"),
         ("--allocations", args.allocations && !by_stack, "pprof and folded"),
+        ("--sort", args.sort.is_some() && !by_stack, "pprof and folded"),
+        (
+            "--at",
+            args.at.is_some() && args.sort.is_some_and(|sort| sort != Sort::Bytes),
+            "live bytes",
+        ),
         ("--max-points", args.max_points.is_some() && args.format != Format::Perfetto, "perfetto"),
         ("--run", args.run.is_some() && args.format != Format::Parquet, "parquet"),
     ] {
@@ -105,7 +114,11 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
 /// Of each input, the one trace and pool that `top` would pick.
 fn profiles(args: &Args, context: &Context) -> Result<usize> {
     let live = Extent::LiveAt(args.at.clone().unwrap_or(Moment::Peak));
-    let extent = if args.allocations { Extent::Allocations } else { live };
+    let extent = match args.sort.unwrap_or_default() {
+        _ if args.allocations => Extent::Allocations,
+        Sort::Bytes => live,
+        sort => Extent::Calls(sort),
+    };
     let mut profiles = Vec::new();
     for input in &args.inputs {
         let trace = context.open(input, &args.choice)?;
@@ -127,7 +140,7 @@ fn profiles(args: &Args, context: &Context) -> Result<usize> {
 }
 
 fn timeline(args: &Args, context: &Context) -> Result<usize> {
-    let paths = context.expand(&args.inputs)?;
+    let paths = context.select(&args.inputs, &args.choice)?;
     let mut output = context.create(&args.output)?;
     let mut writer = perfetto::Writer::new(&mut output, paths.len() > 1);
     let mut batch = Batch::default();
@@ -139,6 +152,7 @@ fn timeline(args: &Args, context: &Context) -> Result<usize> {
         for remark in remarks.map_err(|cause| Error::write(&args.output, cause))? {
             context.remark(format!("{}: {remark}", path.display()));
         }
+        context.remark_on_samples(&trace, &filter);
         context.review(&trace);
     }
     let written = batch.finish(args, context)?;
@@ -146,7 +160,7 @@ fn timeline(args: &Args, context: &Context) -> Result<usize> {
 }
 
 fn tables(args: &Args, context: &Context) -> Result<usize> {
-    let paths = context.expand(&args.inputs)?;
+    let paths = context.select(&args.inputs, &args.choice)?;
     let queue = Mutex::new(paths.iter());
     let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
     let batches: Result<Vec<Batch>> = context.with_progress("Writing", |progress| {
@@ -155,6 +169,7 @@ fn tables(args: &Args, context: &Context) -> Result<usize> {
             let mut batch = Batch::default();
             while let Some(path) = next() {
                 if let Some((trace, filter)) = batch.open(path, args) {
+                    context.remark_on_samples(&trace, &filter);
                     write_tables(&trace, &filter, args, context)?;
                 }
                 progress.advance(1);

@@ -7,7 +7,11 @@ mod context;
 mod convert;
 mod diff;
 mod export;
+mod fit;
+mod flags;
 mod manual;
+mod moments;
+mod patterns;
 mod plot;
 #[cfg(target_os = "linux")]
 mod record;
@@ -16,13 +20,16 @@ mod report;
 mod summary;
 mod table;
 mod top;
+mod top_roles;
 mod trend;
+mod values;
+mod watch;
 mod why;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 
 use context::Context;
 
@@ -43,6 +50,9 @@ enum Command {
     /// Run a command, and record the allocations of it and its children
     #[cfg(target_os = "linux")]
     Record(record::Args),
+    /// Record a process that is already running, and leave it running
+    #[cfg(target_os = "linux")]
+    Attach(record::attach::Args),
     /// Print the variables that record any process started with them
     #[cfg(target_os = "linux")]
     Env(record::env::Args),
@@ -57,6 +67,10 @@ enum Command {
     #[cfg(target_os = "linux")]
     #[command(hide = true)]
     Library,
+    /// Write the files of `record --report`, which starts this itself
+    #[cfg(target_os = "linux")]
+    #[command(hide = true)]
+    RecordReport,
     /// Say what happened: how each trace ended, and its pools' counts and peaks
     Summary(summary::Args),
     /// Draw the paired chart of request sizes and pool totals
@@ -71,8 +85,12 @@ enum Command {
     Why(why::Args),
     /// Show what other allocator settings would have done
     Replay(replay::Args),
+    /// Predict a large training run from small ones, and find the batch that fits
+    Fit(fit::Args),
     /// Tell a leak from retention or a plateau
     Trend(trend::Args),
+    /// Follow running processes: a live view of their memory, or metrics for Prometheus
+    Watch(watch::Args),
     /// Compare two runs
     Diff(diff::Args),
     /// Fail if a run breaks a limit: a gate for CI
@@ -91,18 +109,23 @@ enum Command {
 
 /// Runs the command that `arguments` name. The first is the program's own name.
 pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> ExitCode {
-    let command = match Command::try_parse_from(arguments) {
-        Ok(command) => command,
+    let matches = moments::allow_counting_back(Command::command()).try_get_matches_from(arguments);
+    let parsed =
+        matches.and_then(|own| Ok((Command::from_arg_matches(&own)?, moments::clock(&own))));
+    let (command, clock) = match parsed {
+        Ok(parsed) => parsed,
         Err(answer) => {
             // Help that nobody reads is no error.
             let _ = answer.print();
             return ExitCode::from(answer.exit_code() as u8);
         }
     };
-    let context = Context::default();
+    let context = Context::asking_about(clock);
     let result = match command {
         #[cfg(target_os = "linux")]
         Command::Record(args) => record::run(&args, &context),
+        #[cfg(target_os = "linux")]
+        Command::Attach(args) => record::attach::run(&args, &context),
         #[cfg(target_os = "linux")]
         Command::Env(args) => record::env::run(&args, &context),
         #[cfg(target_os = "linux")]
@@ -111,6 +134,8 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> 
         Command::Seal => record::seal(),
         #[cfg(target_os = "linux")]
         Command::Library => record::print_library(&context),
+        #[cfg(target_os = "linux")]
+        Command::RecordReport => record::reporter::run(&context),
         Command::Summary(args) => summary::run(&args, &context),
         Command::Plot(args) => plot::run(&args, &context),
         Command::Table(args) => table::run(&args, &context),
@@ -118,7 +143,9 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> 
         Command::Top(args) => top::run(&args, &context),
         Command::Why(args) => why::run(&args, &context),
         Command::Replay(args) => replay::run(&args, &context),
+        Command::Fit(args) => fit::run(&args, &context),
         Command::Trend(args) => trend::run(&args, &context),
+        Command::Watch(args) => watch::run(&args, &context),
         Command::Diff(args) => diff::run(&args, &context),
         Command::Check(args) => check::run(&args, &context),
         Command::Report(args) => report::run(&args, &context),

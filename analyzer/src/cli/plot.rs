@@ -7,11 +7,17 @@ use poolscope_schema::note::Pool;
 use rayon::prelude::*;
 
 use super::context::{Choice, Context, default_output};
-use crate::analysis::chart::{Chart, Contender, Gauge, LineChart, Options, Overlay, XAxis};
-use crate::analysis::is_gpu;
+use crate::analysis::chart::{
+    Chart, Contender, Gauge, LineChart, Options, Overlay, ResidentChart, RoleChart, XAxis,
+};
+use crate::analysis::moment::Moment;
 use crate::analysis::outcome::{self, Outcome};
+use crate::analysis::process;
+use crate::analysis::roles::Roles;
 use crate::render::canvas::{Canvas, ImageFormat};
-use crate::render::chart::{Heading, line_chart, overlay_chart, paired_chart};
+use crate::render::chart::{
+    Heading, line_chart, overlay_chart, paired_chart, resident_chart, role_chart,
+};
 use crate::render::text::{self, file_name};
 use crate::scan::{Filter, FilterArgs, Progress};
 use crate::trace::Trace;
@@ -29,6 +35,8 @@ Examples:
   poolscope plot run/ --log --x time -o chart.svg
   poolscope plot run/ --step 10..12 --size 1MiB..     large requests of three steps
   poolscope plot run/ --samples                       with RSS, or the GPU's own figure
+  poolscope plot run/ --pool process                  all resident memory, stacked by part
+  poolscope plot run/ --by role                       weights, activations and so on, stacked
   poolscope plot run/ --ranks                         every rank's allocated total")]
 pub struct Args {
     /// A trace, a run directory, or a file that poolscope imports; several are overlaid
@@ -49,6 +57,9 @@ pub struct Args {
     /// Overlay the allocated totals of a run's ranks, or of its processes
     #[arg(long, alias = "overlay", conflicts_with = "samples")]
     ranks: bool,
+    /// Stack a training job's tensors by what they are for
+    #[arg(long, value_name = "WHAT", value_parser = ["role"], conflicts_with_all = ["samples", "ranks", "log"])]
+    by: Option<String>,
     /// Decode every event, even where summaries would do
     #[arg(long)]
     exact: bool,
@@ -66,6 +77,9 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
     ImageFormat::of(&output)?;
     let canvas = match args.inputs.as_slice() {
         [input] if !args.ranks => draw(&*context.open(input, &args.choice)?, args, context)?,
+        _ if args.by.is_some() => {
+            return Err(Error::usage("`--by role` draws one run", "`poolscope diff` compares two"));
+        }
         _ => draw_overlay(args, context)?,
     };
     context.write_image(&output, &canvas)?;
@@ -78,7 +92,13 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
 /// The chart that fits what the trace holds.
 pub(super) fn draw(trace: &Trace, args: &Args, context: &Context) -> Result<Canvas> {
     let meta = trace.meta();
-    let filter = args.filters.resolve(trace, args.choice.pool.as_deref())?;
+    let filter = args.filters.resolve(trace, args.choice.event_pool(trace))?;
+    if args.by.is_some() {
+        return draw_roles(trace, &filter, args, context);
+    }
+    if args.choice.names_process(trace) {
+        return draw_process(trace, &filter, args);
+    }
     if args.samples.is_some() && meta.samples.is_empty() {
         return Err(Error::lacks(trace.path(), "samples", "`poolscope record` takes them"));
     }
@@ -105,7 +125,9 @@ pub(super) fn draw(trace: &Trace, args: &Args, context: &Context) -> Result<Canv
 fn options(trace: &Trace, pool: &Pool, args: &Args) -> Options {
     let has_devices = trace.meta().samples.iter().any(|(_, sample)| !sample.devices.is_empty());
     let gauges = match args.samples.as_deref() {
-        Some([]) if is_gpu(&pool.name) && has_devices => vec![Gauge::Device],
+        Some([]) if trace.meta().description(pool.id).is_on_device() && has_devices => {
+            vec![Gauge::Device]
+        }
         Some([]) => vec![Gauge::Rss],
         named => named.unwrap_or_default().to_vec(),
     };
@@ -121,6 +143,31 @@ fn options(trace: &Trace, pool: &Pool, args: &Args) -> Options {
         gauges,
         ..usual
     }
+}
+
+fn draw_roles(trace: &Trace, filter: &Filter, args: &Args, context: &Context) -> Result<Canvas> {
+    let (pool, axis) = (context.pool(trace, &args.choice)?, args.axis.unwrap_or(XAxis::Seq));
+    let (chart, name) = context.with_progress("Following blocks", |_| {
+        let roles = Roles::of(trace, pool)?;
+        let chart = RoleChart::of(&roles, filter, axis, Options::default().columns)?;
+        Ok::<_, Error>((chart, roles.pool_name()))
+    })?;
+    let chart = chart.ok_or_else(|| args.filters.nothing_selected(trace))?;
+    Ok(role_chart(&chart, &heading(trace, &name, args)))
+}
+
+fn draw_process(trace: &Trace, filter: &Filter, args: &Args) -> Result<Canvas> {
+    if args.log {
+        let message = "parts cannot be stacked on a logarithmic scale";
+        return Err(Error::usage(message, "leave out --log"));
+    }
+    let (axis, columns) = (args.axis.unwrap_or(XAxis::Time), Options::default().columns);
+    let Some(chart) = ResidentChart::of(trace, filter, axis, columns) else {
+        // Where there is no census at all, this says why.
+        process::Account::at(trace, &Moment::Peak)?;
+        return Err(Error::lacks(trace.path(), "census in the selection", "widen the filters"));
+    };
+    Ok(resident_chart(&chart, &heading(trace, process::POOL, args)))
 }
 
 fn draw_lines(trace: &Trace, filter: &Filter, args: &Args) -> Result<Canvas> {
@@ -173,7 +220,7 @@ fn heading(trace: &Trace, pool: &str, args: &Args) -> Heading {
 }
 
 fn draw_overlay(args: &Args, context: &Context) -> Result<Canvas> {
-    let paths = context.expand(&args.inputs)?;
+    let paths = context.select(&args.inputs, &args.choice)?;
     let usual = Options::default();
     let options = Options {
         axis: args.axis.unwrap_or(XAxis::Seq),
@@ -190,6 +237,10 @@ fn draw_overlay(args: &Args, context: &Context) -> Result<Canvas> {
         let trace = input::open(path, &args.choice.options)?;
         if !args.choice.admits(&trace) {
             return Ok(None);
+        }
+        if args.choice.names_process(&trace) {
+            let help = "name one input, and choose among its processes with --process";
+            return Err(Error::usage("`--pool process` draws one process", help));
         }
         let filter = args.filters.resolve(&trace, args.choice.pool.as_deref())?;
         let pool =

@@ -7,8 +7,8 @@ use rayon::prelude::*;
 use super::arguments::extension;
 use super::context::{Choice, Context};
 use crate::analysis::summary::{Request, Runs, TraceSummary};
-use crate::render::summary::{outlier, page, runs_table, unexplained_rss};
-use crate::render::text::Format;
+use crate::render::summary::{outlier, page, runs_table, total, unexplained_rss};
+use crate::render::text::{self, Format};
 use crate::scan::{FilterArgs, Progress};
 use crate::trace::Trace;
 use crate::{Error, Result, input, units};
@@ -73,7 +73,7 @@ impl Args {
 pub fn run(args: &Args, context: &Context) -> Result<()> {
     let mut files = Vec::new();
     for input in &args.inputs {
-        match context.expand(&[input]) {
+        match context.select(&[input], &args.choice) {
             Ok(paths) => files.extend(paths.into_iter().map(|path| (path, None))),
             Err(error) => files.push((input.clone(), Some(error))),
         }
@@ -100,7 +100,7 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
 }
 
 fn summarize(trace: &Trace, args: &Args, brief: bool, progress: &Progress) -> Result<TraceSummary> {
-    let filter = args.filters.resolve(trace, args.choice.pool.as_deref())?;
+    let filter = args.filters.resolve(trace, args.choice.event_pool(trace))?;
     let request = Request { filter, lifetimes: args.lifetimes && !brief, brief };
     Ok(TraceSummary::of(trace, &request, progress))
 }
@@ -145,8 +145,11 @@ fn many(
     {
         Err(error) => Row::Unreadable(path.clone(), error),
         Ok(trace) if !args.choice.admits(&trace) => Row::OtherProcess,
-        Ok(trace) => summarize(&trace, args, brief, &Progress::default())
-            .map_or_else(Row::Unfit, |summary| Row::Read(Box::new(summary))),
+        Ok(trace) => {
+            context.unseen.note(&trace);
+            summarize(&trace, args, brief, &Progress::default())
+                .map_or_else(Row::Unfit, |summary| Row::Read(Box::new(summary)))
+        }
     };
     let rows: Vec<Row> = context.with_progress("Reading", |progress| {
         progress.expect(files.len() as u64);
@@ -201,8 +204,10 @@ fn remark_on_the_rest(summaries: &[TraceSummary], context: &Context) {
         let ending = outcome.ending.as_ref().filter(|_| outcome.was_cut_off());
         let ending = ending.map(|ending| format!("the process {ending}"));
         let gaps = summary.gaps.iter().map(|gap| format!("the record has a gap ({})", gap.cause));
-        let outline =
-            summary.detail_begins_seq.map(|_| "a disk budget took early detail".to_owned());
+        let outline = summary
+            .detail_begins_seq
+            .filter(|_| summary.source.as_deref() != Some("folded"))
+            .map(|_| "a disk budget took early detail".to_owned());
         for remark in summary.remarks.iter().cloned().chain(ending).chain(gaps).chain(outline) {
             if said.insert(remark.clone()) {
                 context.remark(format!("{}: {remark}", summary.path));
@@ -245,9 +250,11 @@ fn remark_on_figures(summary: &TraceSummary, args: &Args, context: &Context) {
 
 fn table(runs: &Runs, format: Format, context: &Context) -> String {
     let mut report = runs_table(runs, format);
-    for sentence in runs.outliers.iter().take(MOST_OUTLIERS).map(outlier) {
+    let totals = runs.totals.iter().map(|own| total(own, runs.totals.len() == 1));
+    for sentence in totals.chain(runs.outliers.iter().take(MOST_OUTLIERS).map(outlier)) {
         match format {
-            Format::Text | Format::Markdown => report += &format!("\n{sentence}\n"),
+            Format::Text => report += &format!("\n{}", text::line(&sentence)),
+            Format::Markdown => report += &format!("\n{}\n", text::markdown(&sentence)),
             Format::Tsv | Format::Csv => context.remark(sentence),
         }
     }

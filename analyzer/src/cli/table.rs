@@ -7,7 +7,7 @@ use poolscope_schema::Kind;
 
 use super::arguments::extension;
 use super::context::{Choice, Context};
-use crate::render::table::{Column, EventTable, Separator, samples_table};
+use crate::export::table::{Column, EventTable, Separator, samples_table};
 use crate::render::text::Format;
 use crate::scan::{Filter, FilterArgs, Progress};
 use crate::trace::Trace;
@@ -72,6 +72,7 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
     }
     let usual = args.filters.kind.is_empty();
     let filter = if usual { filter.only_kinds(&[Kind::Allocate, Kind::Free]) } else { filter };
+    context.remark_on_samples(&trace, &filter);
     let table = EventTable::new(&trace, &filter, &columns, args.separator());
     let mut output = context.create(&args.output)?;
     let rows = match output.is_terminal() {

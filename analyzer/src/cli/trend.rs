@@ -3,17 +3,30 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use rayon::prelude::*;
+
 use super::context::{Choice, Context};
-use crate::analysis::trend::{By, Measure, Rule, Series, Settings, Trend};
+use super::patterns::PatternFlags;
+use crate::analysis::interest::{self, Candidate, Claim};
+use crate::analysis::unseen::Hides;
+use crate::analysis::{outcome, process};
+use crate::diagnose::trend::{
+    By, Measure, Rule, Series, Settings, Survey, Trend, Verdict, nothing_selected,
+};
 use crate::render::trend as render;
-use crate::scan::{Filter, FilterArgs};
+use crate::scan::{FilterArgs, Progress, find_pool};
 use crate::trace::Trace;
-use crate::{Error, Result, units};
+use crate::{Error, Result, input, units};
+
+/// Another process can lead the report if it was judged over this long, or over a quarter of the
+/// chosen one's time. Most short-lived helpers grow until they end.
+const LONG_LIFE_US: f64 = 10e6;
 
 const EXAMPLES: &str = "\
 Examples:
   poolscope trend run/                            judge the peak of each step, or of each window
   poolscope trend run/ --by 10s --limit 16GiB     say when the limit will be reached
+  poolscope trend run/ --pool process             judge the resident memory of the process
   poolscope trend run/ -o report/                 write trend.md, .png, .csv and .json
   poolscope trend shards.csv --column peak_rss_bytes --rows split=train --rule thresholds";
 
@@ -44,6 +57,9 @@ pub struct Args {
     /// Also write a .md, .png, .svg, .csv or .json file, or one of each into a directory (repeatable)
     #[arg(short, long, value_name = "PATH")]
     output: Vec<PathBuf>,
+    /// Also print the statistics behind the verdict
+    #[arg(long)]
+    details: bool,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
@@ -51,30 +67,38 @@ pub struct Args {
     choice: Choice,
     #[command(flatten)]
     filters: FilterArgs,
+    #[command(flatten)]
+    patterns: PatternFlags,
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<()> {
     let outputs = args.output.iter().map(|path| files(path)).collect::<Result<Vec<_>>>()?;
-    let trace = context.open(&args.input, &args.choice)?;
-    let filter = args.filters.resolve(&trace, None)?;
-    let series = series(&trace, &filter, args, context)?;
-    if series.rows.is_empty() {
-        let help = "loosen the filters, or choose other stretches with --by";
-        return Err(Error::lacks(trace.path(), "peaks in the selection", help));
+    let paths = context.select(&[&args.input], &args.choice)?;
+    let trace = context.open_one_of(&paths, &args.input, &args.choice)?;
+    let mut all = context.with_progress("Judging", |bar| subjects(&trace, args, bar))?.into_iter();
+    let usual = all.next().ok_or_else(|| nothing_selected(&trace))?;
+    let (lasting, brief) = of_other_processes(&paths, &trace, &usual, args, context);
+    let mut trend = usual.or_worse(all.chain(lasting).collect());
+    if brief > 0 {
+        trend.remarks.push(format!(
+            "{} until the end of a short life; `poolscope check --max-growth 0` lists them",
+            if brief == 1 {
+                "another process grew".to_owned()
+            } else {
+                format!("{} other processes grew", units::count(brief))
+            }
+        ));
     }
-    let settings = Settings {
-        rule: args.rule,
-        window: args.window as usize,
-        limit_bytes: args.limit,
-        sites: args.sites,
-    };
-    let trend = context.with_progress("Judging", |bar| {
-        let mut trend = Trend::of(&trace, series, &settings);
-        if args.choice.pool.is_none() && args.measure.is_none() {
-            trend.judge_other_pools(&trace, &args.by, &filter, bar);
-        }
-        trend
+    let mut unseen = context.unseen.all();
+    // Whoever names a process does not ask about the programs that it started.
+    let is_named = args.choice.process.is_some();
+    unseen.retain(|blind| {
+        !is_named
+            || blind.hides() != Hides::Process
+            || blind.is_about(&trace.meta().process.executable)
     });
+    trend.weigh_unseen(&unseen);
+    context.with_progress("Reading pages", |_| trend.explain_idle_heap(&trace));
     trend.remarks.iter().for_each(|remark| context.remark(remark));
     let name = crate::render::text::file_name(&args.input);
     for (given, files) in args.output.iter().zip(outputs) {
@@ -97,35 +121,104 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
         }
         context.remark(format!("wrote {}", given.display()));
     }
-    if args.json { context.print_json(&trend) } else { context.print(render::text(&trend)) }
+    if args.json {
+        context.print_json(&trend)
+    } else {
+        context.print(render::text(&trend, args.details))
+    }
 }
 
-fn series(trace: &Trace, filter: &Filter, args: &Args, context: &Context) -> Result<Series> {
-    let imported = trace.meta().series.first().filter(|_| args.measure.is_none());
-    if let Some((_, points)) = imported {
-        let length_us = match args.by {
-            By::Auto => None,
-            By::Time(Some(length_us)) if points.iter().all(|p| p.time_us.is_some()) => {
-                Some(length_us)
-            }
-            _ => {
-                let help = "leave out --by: each row is a point. Rows with times can be joined \
-                            with a duration, such as `--by 10s`";
-                return Err(Error::lacks(trace.path(), "such stretches to take peaks of", help));
-            }
-        };
-        return Ok(Series::imported(trace, filter, length_us).unwrap_or_default());
-    }
-    let of_pool = || {
-        let pool = context.pool(trace, &args.choice)?;
-        context.with_progress("Reading", |bar| Series::of_pool(trace, pool, &args.by, filter, bar))
+/// The subjects of one trace that the options ask for, the usual one first.
+fn subjects(trace: &Trace, args: &Args, bar: &Progress) -> Result<Vec<Trend>> {
+    args.patterns.apply_to(trace);
+    let settings = Settings {
+        rule: args.rule,
+        window: args.window as usize,
+        limit_bytes: args.limit,
+        sites: args.sites,
     };
-    match args.measure {
-        Some(Measure::Reserved) => of_pool()?.into_reserved().ok_or_else(|| {
-            Error::lacks(trace.path(), "reserved totals for this pool", "try `--measure rss`")
-        }),
-        None if trace.whole().is_some() || args.choice.pool.is_some() => of_pool(),
-        measure => Series::of_samples(trace, measure, &args.by, filter),
+    let survey =
+        Survey { by: args.by.clone(), filter: args.filters.resolve(trace, None)?, settings };
+    let named = args.choice.event_pool(trace).filter(|_| trace.meta().series.is_empty());
+    let named = named.map(|name| find_pool(trace, name)).transpose()?;
+    let trend = match (args.measure, named) {
+        (Some(Measure::Reserved), _) => {
+            let lacks = || {
+                Error::lacks(trace.path(), "reserved totals for this pool", "try `--measure rss`")
+            };
+            let pool = named.or(outcome::main_pool(trace).map(|pool| pool.id)).ok_or_else(lacks)?;
+            let series = Series::of_pool(trace, pool, &survey.by, &survey.filter, bar)?;
+            survey.judge(trace, series.into_reserved().ok_or_else(lacks)?)
+        }
+        (Some(_), _) => survey
+            .judge(trace, Series::of_samples(trace, args.measure, &survey.by, &survey.filter)?),
+        (None, Some(pool)) => survey.pool(trace, pool, bar),
+        (None, None) if args.choice.names_process(trace) => survey.process(trace, bar),
+        (None, None) => return survey.subjects(trace, bar),
+    };
+    Ok(vec![trend?])
+}
+
+/// What is alarming in the run's other processes, and how many more grew in too short a life.
+fn of_other_processes(
+    paths: &[PathBuf],
+    chosen: &Trace,
+    usual: &Trend,
+    args: &Args,
+    context: &Context,
+) -> (Vec<Trend>, u64) {
+    if paths.len() < 2 || args.measure.is_some() {
+        return (Vec::new(), 0);
+    }
+    // Choosing among the traces has already named those that cannot be read.
+    let examine = |path: &PathBuf| {
+        let trace =
+            input::open(path, &args.choice.options).ok().filter(|own| args.choice.admits(own))?;
+        let is_other = trace.path() != chosen.path() && !is_trifling(&trace);
+        let judged = is_other.then(|| subjects(&trace, args, &Progress::default()).ok());
+        let mut trends = judged.flatten().unwrap_or_default();
+        trends.retain(Trend::is_alarming);
+        trends.iter_mut().for_each(|trend| trend.process = Some(process_name(&trace)));
+        Some((Candidate::of(&trace, None), trends))
+    };
+    let (run, found): (Vec<Candidate>, Vec<Vec<Trend>>) = context.with_progress("Judging", |bar| {
+        bar.expect(paths.len() as u64);
+        paths.par_iter().map(examine).inspect(|_| bar.advance(1)).flatten_iter().unzip()
+    });
+    let time_us = |own: &Trend| own.series.point_us().unwrap_or(0.0) * own.series.rows.len() as f64;
+    let lasts = |own: &Trend| {
+        own.series.point == "step"
+            || time_us(own) >= LONG_LIFE_US.min(time_us(usual) / 4.0).max(1.0)
+    };
+    let (mut lasting, mut brief) = (Vec::new(), 0);
+    for (trends, interest) in found.into_iter().zip(interest::rate(&run)) {
+        match trends.iter().any(lasts) {
+            _ if interest.claim == Claim::EarlierLife => {}
+            true => lasting.extend(trends),
+            false => {
+                brief += u64::from(trends.iter().any(|own| own.verdict == Verdict::MonotonicGrowth))
+            }
+        }
+    }
+    (lasting, brief)
+}
+
+/// True for a process that never held enough for any growth in it to matter.
+fn is_trifling(trace: &Trace) -> bool {
+    let is_small = |pool| outcome::peak_allocated_bytes(trace, pool) < units::MIB;
+    trace.meta().all_pools().all(is_small)
+        && process::peak_rss(trace).is_none_or(|peak| peak.bytes < 8 * units::MIB)
+}
+
+/// Such as `worker (pid 41)`. `--process` takes the number.
+fn process_name(trace: &Trace) -> String {
+    let own = &trace.meta().process;
+    let program =
+        crate::render::text::file_name(own.command.first().map_or(trace.path(), Path::new));
+    match (own.rank, own.pid) {
+        (Some(rank), Some(pid)) => format!("{program} (rank {rank}, pid {pid})"),
+        (_, Some(pid)) => format!("{program} (pid {pid})"),
+        (_, None) => program,
     }
 }
 

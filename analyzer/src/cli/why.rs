@@ -1,11 +1,16 @@
 //! `poolscope why`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
 use super::context::{Choice, Context};
-use crate::analysis::why::{Casualty, Request, Why};
+use super::patterns::PatternFlags;
+use crate::analysis::casualty::Casualty;
+use crate::analysis::interest::{self, Claim, Interest};
+use crate::diagnose::why::pasted::Explained;
+use crate::diagnose::why::{Request, Why};
+use crate::input::{Evidence, Pasted};
 use crate::scan::find_pool;
 use crate::{Result, input, render, units};
 
@@ -13,12 +18,14 @@ const EXAMPLES: &str = "\
 Examples:
   poolscope why snapshot.pickle                     the last failure, or else the peak
   poolscope why snapshot.pickle --capacity 80GiB    also count the memory outside the pool
-  poolscope why runs/train                          the process that failed first";
+  poolscope why runs/train                          the process that failed first
+  dmesg | poolscope why -                           the kernel's report of a kill, or PyTorch's error
+  poolscope why run/ --pool process                 all resident memory, in parts that add up";
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// A trace, a run directory, or a PyTorch memory snapshot or profiler trace
+    /// A trace, a run directory, a PyTorch memory snapshot or profiler trace, or a log with an error in it
     input: PathBuf,
     /// The failed allocation to explain, counted from 1 [default: the last]
     #[arg(long, value_name = "N")]
@@ -26,64 +33,74 @@ pub struct Args {
     /// The device's whole memory, which a snapshot does not record
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
     capacity: Option<u64>,
+    /// Do not replay an idle heap on other allocators, which takes as much memory as the heap had
+    #[arg(long)]
+    no_replay: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
     #[command(flatten)]
     choice: Choice,
+    #[command(flatten)]
+    patterns: PatternFlags,
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<()> {
-    let paths = context.expand(&[&args.input])?;
-    let casualties =
-        if paths.len() > 1 { casualties(&paths, &args.choice, context) } else { Vec::new() };
-    let first = Casualty::first(casualties.iter().map(|(casualty, _)| casualty));
-    let input = first.map_or(&args.input, |index| casualties[index].1);
-    if first.is_some() {
-        context.remark(format!(
-            "using {}, the first of {} traces to run out of memory or be killed; --process chooses another",
-            input.display(),
-            paths.len()
-        ));
-    }
-    let trace = context.open(input, &args.choice)?;
+    let paths = context.select(&[&args.input], &args.choice)?;
+    let trace = match &paths[..] {
+        [path] => {
+            let options = &args.choice.options;
+            match context.with_progress("Reading", |_| input::open_evidence(path, options))? {
+                Evidence::Pasted(pasted) => return explain_text(path, pasted, args, context),
+                Evidence::Trace(trace) if args.choice.admits(&trace) => context.adopt(*trace),
+                Evidence::Trace(_) => return Err(args.choice.no_such_process(&args.input)),
+            }
+        }
+        paths => context.open_one_of(paths, &args.input, &args.choice)?,
+    };
+    args.patterns.apply_to(&trace);
     let request = Request {
-        pool: args.choice.pool.as_deref().map(|name| find_pool(&trace, name)).transpose()?,
+        pool: args.choice.event_pool(&trace).map(|name| find_pool(&trace, name)).transpose()?,
         failure: args.failure,
         device_bytes: args.capacity,
+        of_process: args.choice.names_process(&trace),
     };
     let mut why =
         context.with_progress("Replaying", |progress| Why::of(&trace, &request, progress))?;
-    why.failed_processes = casualties.into_iter().map(|(casualty, _)| casualty).collect();
+    context.with_progress("Replaying the heap", |progress| {
+        why.examine_idle_heap(&trace, !args.no_replay, progress)
+    });
+    if paths.len() > 1 {
+        why.failed_processes = casualties(&paths, &args.choice, context);
+    }
     why.remarks.iter().for_each(|remark| context.remark(remark));
     if args.json { context.print_json(&why) } else { context.print(render::why::text(&why)) }
 }
 
-/// The processes that failed, in order. Unless one is to be explained, nothing is said of the
-/// traces that cannot be read, since [`Context::open`] then goes through them again.
-fn casualties<'a>(
-    paths: &'a [PathBuf],
-    choice: &Choice,
-    context: &Context,
-) -> Vec<(Casualty, &'a PathBuf)> {
-    let examine = |path: &PathBuf| {
-        let trace = input::open(path, &choice.options)?;
-        let has_pool = choice.pool.as_deref().is_none_or(|name| find_pool(&trace, name).is_ok());
-        Ok(Casualty::of(&trace).filter(|_| has_pool && choice.admits(&trace)))
-    };
-    let examined: Vec<Result<_>> =
-        context.with_progress("Reading", |_| paths.par_iter().map(examine).collect());
-    let found = examined
-        .iter()
-        .zip(paths)
-        .filter_map(|(found, path)| Some((found.as_ref().ok()?.clone()?, path)));
-    let mut casualties: Vec<(Casualty, _)> = found.collect();
-    casualties.sort_by_key(|(casualty, _)| casualty.order());
-    if Casualty::first(casualties.iter().map(|(casualty, _)| casualty)).is_some() {
-        examined
-            .iter()
-            .filter_map(|found| found.as_ref().err())
-            .for_each(|error| context.skipped(error));
+fn explain_text(path: &Path, pasted: Pasted, args: &Args, context: &Context) -> Result<()> {
+    let why = Explained::of(path, pasted, args.failure, args.capacity)?;
+    why.remarks.iter().for_each(|remark| context.remark(remark));
+    if args.json {
+        context.print_json(&why)
+    } else {
+        context.print(render::why::pasted::text(&why))
     }
+}
+
+/// The processes that failed, in order. Traces that cannot be read have been named already.
+fn casualties(paths: &[PathBuf], choice: &Choice, context: &Context) -> Vec<Casualty> {
+    let examine = |path: &PathBuf| {
+        let trace = input::open(path, &choice.options).ok()?;
+        let (candidate, has_pool) = choice.candidate(&trace);
+        choice.admits(&trace).then(|| (candidate, Casualty::of(&trace).filter(|_| has_pool)))
+    };
+    let (run, found): (Vec<_>, Vec<_>) =
+        context.with_progress("Reading", |_| paths.par_iter().filter_map(examine).unzip());
+    let rated = |(found, interest): (Option<Casualty>, Interest)| {
+        Some(Casualty { is_bystander: interest.claim == Claim::Size, ..found? })
+    };
+    let mut casualties =
+        Vec::from_iter(found.into_iter().zip(interest::rate(&run)).filter_map(rated));
+    casualties.sort_by_key(Casualty::order);
     casualties
 }

@@ -18,6 +18,11 @@ pub enum Fault {
     Empty,
     #[error("it is not in a format that poolscope reads")]
     Unrecognised,
+    #[error(
+        "it is not in a format that poolscope reads: it is binary, or text in UTF-32, or in UTF-16 \
+         without a byte-order mark"
+    )]
+    NotText,
     /// A file that people mistake for one of our inputs.
     #[error("it is {what}")]
     OtherFormat { what: &'static str, help: &'static str },
@@ -56,8 +61,9 @@ impl Fault {
             Fault::Empty => "check that the program that wrote it finished",
             Fault::Unrecognised => {
                 "give a poolscope trace, a PyTorch memory snapshot, a profiler trace, an event \
-                 table, an mprof file, or a table of sizes"
+                 table, a monitor's log, a table of sizes, or a log whose lines have a size of memory"
             }
+            Fault::NotText => "if it is text, save it as UTF-8",
             Fault::Expansion { .. } => "if you trust the file, decompress it first",
             Fault::Compression { .. } | Fault::Truncated { .. } | Fault::Corrupt { .. } => {
                 "copy the file again, in binary mode, and check that its writer finished"

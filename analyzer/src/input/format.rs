@@ -3,9 +3,7 @@
 use poolscope_schema::record::MAGIC;
 
 use super::fault::{Fault, Result, SNAPSHOT_HELP};
-use super::json::{Json, Shape};
-use super::series::json::SHARD_PEAKS;
-use super::text::records;
+use super::json::{Json, JsonType};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Format {
@@ -50,22 +48,16 @@ pub fn of(head: &[u8]) -> Result<Format> {
 pub fn is_saved_summary(head: &[u8]) -> bool {
     let (mut json, mut key) = (Json::of_slice(head), Vec::new());
     let mut find_traces = || -> Result<bool> {
-        if json.shape()? != Shape::Object {
+        if json.shape()? != JsonType::Object {
             return Ok(false);
         }
         json.enter()?;
         while json.next_member(&mut key)? && key != b"traces" {
             json.skip()?;
         }
-        Ok(key == b"traces" && json.shape()? == Shape::Array)
+        Ok(key == b"traces" && json.shape()? == JsonType::Array)
     };
     find_traces().unwrap_or(false) && contains(head, b"\"pools\"")
-}
-
-/// True for a log with an object on each line. Documents that were joined are no such thing.
-pub fn is_json_lines(head: &[u8]) -> bool {
-    let documents = ["traceEvents", SHARD_PEAKS];
-    records::recognises(head) && !documents.iter().any(|key| contains(head, key.as_bytes()))
 }
 
 fn contains(bytes: &[u8], part: &[u8]) -> bool {

@@ -15,7 +15,7 @@ use crate::limits;
 const LOOSE_STRING_BYTES: usize = 16 << 10;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Shape {
+pub enum JsonType {
     Object,
     Array,
     Scalar,
@@ -63,11 +63,11 @@ impl<R: Read> Json<R> {
 
     /// The shape of the value that comes next.
     #[inline]
-    pub fn shape(&mut self) -> Result<Shape> {
+    pub fn shape(&mut self) -> Result<JsonType> {
         Ok(match self.peek()? {
-            b'{' => Shape::Object,
-            b'[' => Shape::Array,
-            _ => Shape::Scalar,
+            b'{' => JsonType::Object,
+            b'[' => JsonType::Array,
+            _ => JsonType::Scalar,
         })
     }
 
@@ -130,7 +130,7 @@ impl<R: Read> Json<R> {
     #[inline]
     pub fn scalar(&mut self, text: &mut Vec<u8>) -> Result<bool> {
         text.clear();
-        if self.shape()? == Shape::Scalar {
+        if self.shape()? == JsonType::Scalar {
             return self.token(Some(text)).map(|()| true);
         }
         self.skip().map(|()| false)
@@ -140,7 +140,7 @@ impl<R: Read> Json<R> {
         let depth = self.closers.len();
         loop {
             match self.shape()? {
-                Shape::Scalar => self.token(None)?,
+                JsonType::Scalar => self.token(None)?,
                 _ => self.enter()?,
             }
             loop {
@@ -151,6 +151,14 @@ impl<R: Read> Json<R> {
                     break;
                 }
             }
+        }
+    }
+
+    /// True if another object or array follows the outermost value.
+    pub fn has_next_document(&mut self) -> Result<bool> {
+        match self.peek() {
+            Err(Fault::Truncated { .. }) => Ok(false),
+            next => Ok(matches!(next?, b'{' | b'[')),
         }
     }
 

@@ -6,9 +6,15 @@
 mod event_table;
 mod fault;
 mod format;
+mod importers;
 mod json;
+mod json_document;
+mod log;
+mod monitors;
+mod options;
 mod pickle;
 mod profiler;
+mod prometheus;
 mod series;
 mod sink;
 mod snapshot;
@@ -26,36 +32,17 @@ use serde::de::DeserializeOwned;
 
 pub use self::fault::Fault;
 use self::format::Format;
-use self::json::{Json, Shape};
-use self::profiler::Profile;
-use self::sink::Sink;
+pub use self::log::{GpuError, GpuSummary, KernelKill, Pasted, Task};
+pub use self::options::Options;
+pub use self::snapshot::is_windows_path;
 use self::source::Source;
-use self::text::Table;
+pub use self::text::dates::DateOrder;
 pub use self::text::number::Decimal;
 use crate::trace::Trace;
 use crate::{Error, Result};
 
 /// The input name that stands for standard input.
 pub const STANDARD_INPUT: &str = "-";
-
-/// How to read inputs that are not our own traces.
-#[derive(Debug, Clone, Default, clap::Args)]
-#[group(id = "import-options")]
-#[command(next_help_heading = "Tables of sizes")]
-pub struct Options {
-    /// The column, or the JSON key, that holds the sizes
-    #[arg(long, value_name = "NAME")]
-    pub column: Option<String>,
-    /// Keep the rows that have this value in this column, such as split=train
-    #[arg(long, value_name = "COLUMN=VALUE")]
-    pub rows: Vec<String>,
-    /// The unit of the sizes, such as B, MiB or GB, in place of the one in the column's name
-    #[arg(long, value_name = "UNIT")]
-    pub unit: Option<String>,
-    /// The decimal mark, for a table whose numbers leave it open, as 1,234 does
-    #[arg(long, value_name = "MARK")]
-    pub decimal: Option<Decimal>,
-}
 
 /// The files that `input` stands for: itself, or those in a directory, by name. These are its
 /// traces, or if it has none, its snapshots and profiler traces, which jobs write one for each rank.
@@ -88,6 +75,12 @@ pub enum Opened<T, S> {
     Saved(S),
 }
 
+/// What `why` can explain.
+pub enum Evidence {
+    Trace(Box<Trace>),
+    Pasted(Pasted),
+}
+
 /// Opens one file, pipe or [`STANDARD_INPUT`] as a trace.
 pub fn open(path: &Path, options: &Options) -> Result<Trace> {
     open_with(path, options, refuse_saved).map(only_trace)
@@ -107,6 +100,27 @@ pub fn open_or_saved<S: DeserializeOwned>(
             },
         })
     })
+}
+
+/// Like [`open`], but text that has a report of a failure in it gives that report.
+pub fn open_evidence(path: &Path, options: &Options) -> Result<Evidence> {
+    let about = |fault: Fault| fault.about(path);
+    let trace = |trace| Evidence::Trace(Box::new(trace));
+    let reader = match start_reading(path)? {
+        Ok(mapped) => return Ok(trace(mapped)),
+        Err(reader) => reader,
+    };
+    let mut source = Source::decompressed(reader).map_err(about)?;
+    if format::of(source.head()).map_err(about)? == Format::Text {
+        source = text::decoded(source).map_err(about)?;
+        if !importers::has_events(&source, options) {
+            source = match log::find_reports(source).map_err(about)? {
+                Ok(pasted) => return Ok(Evidence::Pasted(pasted)),
+                Err(source) => source,
+            };
+        }
+    }
+    read(path, source, options).map(trace)
 }
 
 /// Reads a stream of any format as a trace. Messages call it `name`.
@@ -129,16 +143,24 @@ fn only_trace(opened: Opened<Trace, Infallible>) -> Trace {
 }
 
 fn open_with<S>(path: &Path, options: &Options, saved: ReadSaved<S>) -> Result<Opened<Trace, S>> {
+    match start_reading(path)? {
+        Ok(mapped) => Ok(Opened::Trace(mapped)),
+        Err(reader) => read_with(path, reader, options, saved),
+    }
+}
+
+/// A trace of our own in a plain file, or else the input's bytes.
+fn start_reading(path: &Path) -> Result<std::result::Result<Trace, Box<dyn Read>>> {
     if path == Path::new(STANDARD_INPUT) {
-        return read_with(path, io::stdin().lock(), options, saved);
+        return Ok(Err(Box::new(io::stdin().lock())));
     }
     let file = File::open(path).map_err(|cause| Error::read(path, cause))?;
     let is_regular = file.metadata().is_ok_and(|metadata| metadata.is_file());
     let source = Source::new(file).map_err(|fault| fault.about(path))?;
     if is_regular && matches!(format::of(source.head()), Ok(Format::Trace)) {
-        return Ok(Opened::Trace(Trace::open(path)?));
+        return Ok(Ok(Trace::open(path)?));
     }
-    read_with(path, source, options, saved)
+    Ok(Err(Box::new(source)))
 }
 
 fn read_with<S>(
@@ -148,74 +170,19 @@ fn read_with<S>(
     saved: ReadSaved<S>,
 ) -> Result<Opened<Trace, S>> {
     let about = |fault: Fault| fault.about(name);
-    let source = Source::decompressed(reader).map_err(about)?;
-    let file = match format::of(source.head()).map_err(about)? {
-        Format::Trace => copy(source),
-        Format::Pickle => translated(|sink| snapshot::import(source, sink)),
-        Format::Text => {
-            let source = text::decoded(source).map_err(about)?;
-            if options.column.is_none() && format::is_saved_summary(source.head()) {
-                return saved(source).map(Opened::Saved).map_err(about);
-            }
-            translated(|sink| import_text(source, options, sink))
+    let mut source = Source::decompressed(reader).map_err(about)?;
+    let format = format::of(source.head()).map_err(about)?;
+    if format == Format::Text {
+        source = text::decoded(source).map_err(about)?;
+        if options.column.is_none() && format::is_saved_summary(source.head()) {
+            return saved(source).map(Opened::Saved).map_err(about);
         }
+    }
+    let file = match format {
+        Format::Trace => copy(source),
+        _ => importers::translate(source, options),
     };
     Ok(Opened::Trace(Trace::from_file(name, &file.map_err(about)?)?))
-}
-
-fn translated(import: impl FnOnce(&mut Sink) -> fault::Result<()>) -> fault::Result<File> {
-    let mut sink = Sink::new()?;
-    import(&mut sink)?;
-    sink.finish()
-}
-
-fn import_text(source: Source, options: &Options, sink: &mut Sink) -> fault::Result<()> {
-    if format::is_json_lines(source.head()) {
-        return import_table(Table::of_json_lines(source), options, sink);
-    }
-    if json::recognises(source.head()) {
-        return import_json(Json::new(source), options, sink);
-    }
-    if let Some(line) = json::wrapper_line(source.head()) {
-        let cause = "the JSON has a comment or a code fence around it".to_owned();
-        return Err(Fault::Line { line, cause, help: "remove what is not JSON".to_owned() });
-    }
-    if series::mprof::recognises(source.head()) {
-        return series::mprof::import(source, sink);
-    }
-    import_table(Table::open(source, options.decimal)?, options, sink)
-}
-
-fn import_table(table: Table, options: &Options, sink: &mut Sink) -> fault::Result<()> {
-    if options.column.is_none() && event_table::recognises(&table) {
-        return event_table::import(table, sink);
-    }
-    series::table::import(table, options, sink)
-}
-
-/// The telling key can come last, so the file is read as both of the things that it may be.
-fn import_json(mut json: Json<Source>, options: &Options, sink: &mut Sink) -> fault::Result<()> {
-    let (mut profile, mut series) = (Profile::new(), series::json::Search::new(options)?);
-    if json.shape()? == Shape::Array {
-        profile.read_events(&mut json)?;
-    } else {
-        let mut key = Vec::new();
-        json.enter()?;
-        while json.next_member(&mut key)? {
-            if key == b"device_traces" {
-                let help = "give the pickle that torch.cuda.memory._dump_snapshot() wrote";
-                return Err(Fault::OtherFormat {
-                    what: "a memory snapshot turned into JSON",
-                    help,
-                });
-            }
-            if !profile.read_key(&key, &mut json)? {
-                series.visit(&key, &mut json)?;
-            }
-        }
-    }
-    json.finish()?;
-    if profile.is_found() { profile.write(sink) } else { series.write(sink) }
 }
 
 /// Puts a trace that arrives as a stream where it can be mapped.

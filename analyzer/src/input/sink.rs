@@ -5,7 +5,7 @@ use std::io::BufWriter;
 
 use foldhash::HashMap;
 use poolscope_schema::note::{Frame, FrameRef, Pool, Process, Stack};
-use poolscope_schema::{Body, Event, Note, PoolId, StackId, TraceWriter};
+use poolscope_schema::{Body, Event, Fact, FactNote, Note, PoolId, StackId, TraceWriter};
 
 use super::fault::{Fault, Result};
 use crate::limits;
@@ -65,6 +65,10 @@ impl Sink {
 
     pub fn process(&mut self, source: &str, process: Process) -> Result<()> {
         self.note(Body::Process(Box::new(Process { source: source.to_owned(), ..process })))
+    }
+
+    pub fn fact(&mut self, fact: Fact) -> Result<()> {
+        self.writer.fact(&FactNote::at(self.seq(), fact)).map_err(Fault::Temporary)
     }
 
     pub fn remark(&mut self, text: impl Into<String>) -> Result<()> {

@@ -51,6 +51,15 @@ impl<'a> Source<'a> {
         self.head.get_ref()
     }
 
+    pub fn head_has(&self, text: &str) -> bool {
+        memchr::memmem::find(self.head(), text.as_bytes()).is_some()
+    }
+
+    /// The first bytes as a source of their own, for trying a parser on them.
+    pub fn preview(&self) -> Source<'static> {
+        Source { head: Cursor::new(self.head().to_vec()), rest: Box::new(io::empty()) }
+    }
+
     pub fn is_all_in_head(&self) -> bool {
         (self.head().len() as u64) < HEAD_BYTES
     }

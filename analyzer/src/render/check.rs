@@ -1,7 +1,7 @@
 //! The gates' findings as text.
 
 use super::text::Table;
-use crate::analysis::check::{Check, Finding, Gate, Outcome};
+use crate::diagnose::check::{Check, Finding, Gate, Ruling};
 use crate::units;
 
 /// Of the findings that break one gate, this many are listed.
@@ -12,7 +12,7 @@ pub fn report(check: &Check) -> String {
     let mut table = Table::new(["Result", "Gate", ">Value", ">Limit", "Pool", "Trace", "Detail"]);
     let (mut broken, mut gates) = (0, 0);
     for findings in check.checks.chunk_by(|a, b| a.gate == b.gate) {
-        let bad = findings.iter().filter(|found| found.outcome > Outcome::Passed).count();
+        let bad = findings.iter().filter(|found| found.outcome > Ruling::Passed).count();
         findings.iter().take(bad.clamp(1, MOST_ROWS)).for_each(|found| table.row(row(found)));
         if bad > MOST_ROWS {
             table.row(["", &format!("and {} more", units::count((bad - MOST_ROWS) as u64))]);
@@ -29,15 +29,16 @@ pub fn report(check: &Check) -> String {
 
 fn row(found: &Finding) -> [String; 7] {
     let result = match found.outcome {
-        Outcome::Skipped => "skipped",
-        Outcome::Passed => "ok",
-        Outcome::Unknown => "UNKNOWN",
-        Outcome::Failed => "FAIL",
+        Ruling::Skipped => "skipped",
+        Ruling::Passed => "ok",
+        Ruling::Unknown => "UNKNOWN",
+        Ruling::Failed => "FAIL",
     };
     let gate = match found.gate {
         Gate::Readable => "readable",
         Gate::PeakAllocated => "peak allocated",
         Gate::PeakReserved => "peak reserved",
+        Gate::PeakRss => "peak RSS",
         Gate::Leaked => "leaked",
         Gate::Growth => "growth",
         Gate::FailedAllocations => "failed allocations",

@@ -2,6 +2,8 @@
 
 use super::text::{self, Format, Table};
 use crate::analysis::diff::{Change, Diff, Holders, PoolDiff, Run};
+use crate::analysis::process::POOL;
+use crate::analysis::roles::Comparison;
 use crate::units::{self, size};
 
 /// Of more phases than this, only those that changed most are shown.
@@ -23,6 +25,7 @@ pub fn report(diff: &Diff, format: Format) -> String {
         runs.row([name, path, &status, &text::shorten(&text::shell_command(command), 70)]);
     }
     let mut parts = vec![runs.without_empty_columns().render(format), totals(diff).render(format)];
+    parts.extend(diff.roles.as_ref().map(|own| roles(own).render(format)));
     for pool in diff.pools.iter().filter(|pool| !pool.phases.is_empty()) {
         parts.push(phases(pool).render(format));
         let more = pool.phases.len().saturating_sub(MOST_PHASES) as u64;
@@ -31,13 +34,16 @@ pub fn report(diff: &Diff, format: Format) -> String {
                 line(&format!("and {} that changed less", units::counted(more, "phase")))
             }));
     }
-    if let Some(holders) = &diff.holders {
+    let process = diff.process.as_ref().filter(|own| own.outweighs(diff.holders.as_ref()));
+    for holders in process.map(|own| &own.holders).into_iter().chain(&diff.holders) {
         let Holders { pool, before_at, after_at, .. } = holders;
         let change = holders.live_bytes.change.map_or(String::new(), units::size_change);
+        let is_process = diff.process.as_ref().is_some_and(|own| own.holders == *holders);
+        let what = if is_process { "Resident memory".to_owned() } else { format!("Pool {pool}") };
         parts.push(line(&format!(
-            "Pool {pool}, from {before_at} of one run to {after_at} of the other: {change}"
+            "{what}, from {before_at} of one run to {after_at} of the other: {change}"
         )));
-        parts.push(match sites(holders) {
+        parts.push(match sites(holders, is_process) {
             table if table.is_empty() => line("No call site changed."),
             table => table.render(format),
         });
@@ -77,7 +83,29 @@ fn totals(diff: &Diff) -> Table {
             add(&pool.name, "failed allocations", pool.ooms, units::count);
         }
     }
-    add("", "highest RSS sample", diff.peak_rss_bytes, size);
+    match diff.peak_rss_is_exact {
+        true => add(POOL, "peak RSS", diff.peak_rss_bytes, size),
+        false => add("", "highest RSS sample", diff.peak_rss_bytes, size),
+    }
+    if let Some(process) = &diff.process {
+        let rss = process.holders.live_bytes;
+        let least_bytes = rss.before.max(rss.after).map(|bytes| bytes / 100);
+        for own in
+            process.parts.iter().filter(|own| own.bytes.before.max(own.bytes.after) > least_bytes)
+        {
+            add(POOL, &format!("resident: {}", own.part.label()), own.bytes, size);
+        }
+    }
+    table.without_empty_columns()
+}
+
+fn roles(roles: &Comparison) -> Table {
+    let heading = if roles.inferred { "Tensors by role (inferred)" } else { "Tensors by role" };
+    let mut table = Table::new([heading, ">Before", ">After", ">Change", ">%"]);
+    for (role, before, after) in roles.rows() {
+        let figures = cells(Change::new(Some(before), Some(after)), size);
+        table.row([role.name().to_owned()].into_iter().chain(figures));
+    }
     table.without_empty_columns()
 }
 
@@ -101,41 +129,52 @@ fn phases(pool: &PoolDiff) -> Table {
     table.without_empty_columns()
 }
 
-fn sites(holders: &Holders) -> Table {
+fn sites(holders: &Holders, is_process: bool) -> Table {
     let mut table =
         Table::new(["Call site", ">Before", ">After", ">Change", ">Error", ">Blocks", "Note"]);
-    for site in &holders.sites {
-        let is_noise =
-            site.error_bytes.is_some_and(|error| site.change_bytes.abs() < 2 * i128::from(error));
+    for site in &holders.rows {
         let note = match &site.before_name {
-            _ if is_noise => "within the estimates' error".to_owned(),
             None => "new".to_owned(),
-            Some(_) if site.after_blocks == 0 => "gone".to_owned(),
+            Some(_) if site.after_blocks == 0 && site.after_bytes == 0 => "gone".to_owned(),
             Some(name) if *name != site.name => format!("was {}", text::shorten(name, 50)),
             Some(_) => String::new(),
         };
         table.row([
-            text::shorten(&site.name, 60).into_owned(),
+            [&site.name]
+                .into_iter()
+                .chain(&site.part_of)
+                .map(|name| text::shorten(name, 60))
+                .collect::<Vec<_>>()
+                .join(", "),
             size(site.before_bytes),
             size(site.after_bytes),
             units::size_change(site.change_bytes),
             site.error_bytes
                 .filter(|&bytes| bytes > 0)
                 .map_or(String::new(), |b| format!("±{}", size(b))),
-            format!("{} → {}", units::count(site.before_blocks), units::count(site.after_blocks)),
+            match [site.before_blocks, site.after_blocks].map(units::count) {
+                _ if is_process => String::new(),
+                [before, after] => format!("{before} → {after}"),
+            },
             note,
         ]);
     }
-    let explained: i128 = holders.sites.iter().map(|site| site.change_bytes).sum();
-    let rest = holders.live_bytes.change.unwrap_or(0) - explained - holders.other_change_bytes;
-    let others = units::counted(holders.other_sites as u64, "other site");
+    let explained: i128 = holders.rows.iter().map(|site| site.change_bytes).sum();
+    let explained = explained + holders.other_row_change_bytes + holders.unclear_change_bytes;
+    let rest = holders.live_bytes.change.unwrap_or(0) - explained;
+    let others = units::counted(holders.other_rows as u64, "other site");
+    let unclear = format!(
+        "{} whose change is within its error",
+        units::counted(holders.unclear_rows as u64, "site")
+    );
     let unknown = if holders.estimated {
         "(error of the estimates)"
     } else {
         "(blocks that were not recorded)"
     };
     for (name, bytes, shown) in [
-        (&others[..], holders.other_change_bytes, holders.other_sites > 0),
+        (&others[..], holders.other_row_change_bytes, holders.other_rows > 0),
+        (&unclear, holders.unclear_change_bytes, holders.unclear_rows > 0),
         (unknown, rest, rest != 0),
     ] {
         if shown {

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::caching::{GRANULE_BYTES, Settings};
 use super::policy::Device;
-use super::run::{Outcome, Plan, Schedule, Start};
+use super::run::{Plan, Replayed, Schedule, Start};
 use super::search::{lowest, precision_bytes};
 use super::{Fidelity, Replayer};
 use crate::analysis::reach::Reach;
@@ -124,7 +124,7 @@ impl Comparison {
             replayer
                 .candidates()
                 .into_iter()
-                .map(|settings| (settings.to_string(), settings))
+                .map(|settings| (replayer.conf(&settings), settings))
                 .collect()
         } else {
             question.confs.iter().map(|(name, settings)| (name.clone(), padded(settings))).collect()
@@ -155,7 +155,7 @@ impl Comparison {
             progress.advance(1);
             found
         });
-        let trials: Vec<(Trial, Outcome)> = trials.collect::<Result<_>>()?;
+        let trials: Vec<(Trial, Replayed)> = trials.collect::<Result<_>>()?;
         let as_recorded = match asked {
             Some(_) => {
                 replayer.run(&recorded, replayer.plan(&recorded, &replayer.limits.devices))?
@@ -180,7 +180,7 @@ impl Comparison {
         Ok(Comparison {
             pool: pool.name.clone(),
             fidelity: Fidelity::of(&replayer, trace, pool, &as_recorded),
-            recorded_conf: recorded.to_string(),
+            recorded_conf: replayer.conf(&recorded),
             recorded_peak_reserved_bytes: replayer.recorded_peak_bytes(trace, pool),
             recorded_failures: replayer.limits.failures.len() as u64,
             capacity_bytes: devices.last().map(|(_, d)| d.limit_bytes.unwrap_or(d.capacity_bytes)),
@@ -195,11 +195,11 @@ impl Comparison {
 }
 
 impl Replayer {
-    fn trial(&self, settings: &Settings, plan: Plan, quick: bool) -> Result<(Trial, Outcome)> {
+    fn trial(&self, settings: &Settings, plan: Plan, quick: bool) -> Result<(Trial, Replayed)> {
         let outcome = self.run(settings, plan)?;
         let failures = self.limits.failures.iter();
         let trial = Trial {
-            conf: settings.to_string(),
+            conf: self.conf(settings),
             fits: outcome.fits(),
             peak_reserved_bytes: outcome.peak_reserved_bytes,
             smallest_capacity_bytes: if quick {
@@ -223,7 +223,7 @@ impl Replayer {
         &self,
         settings: &Settings,
         plan: Plan,
-        outcome: &Outcome,
+        outcome: &Replayed,
     ) -> Result<Option<u64>> {
         let unit = precision_bytes(self.followed.peak_demand_bytes);
         let most_bytes = Device::UNLIMITED.capacity_bytes;

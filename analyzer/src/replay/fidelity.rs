@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::caching::TieBreak;
 use super::follow::has_segment_events;
-use super::run::Outcome;
+use super::run::Replayed;
 use super::{Replayer, Room};
 use crate::trace::Trace;
 use crate::units::{counted, percent, size};
@@ -40,7 +40,7 @@ impl Fidelity {
         replayer: &Replayer,
         trace: &Trace,
         pool: &Pool,
-        baseline: &Outcome,
+        baseline: &Replayed,
     ) -> Fidelity {
         let followed = &replayer.followed;
         let mut fidelity = Fidelity {

@@ -4,11 +4,15 @@
 //! trace down to a script. The loop in `run` then takes that script through a [`policy::Policy`] as
 //! often as needed: [`Comparison`] ranks settings, and [`Remedies`] finds those that get past a
 //! failure. [`caching`] is the policy of PyTorch's caching allocator.
+//!
+//! A heap is not modelled: [`heap`] replays it on real allocators.
 
 pub mod caching;
 mod compare;
+mod dialect;
 mod fidelity;
 mod follow;
+pub mod heap;
 mod opening;
 pub mod policy;
 mod remedies;
@@ -19,6 +23,7 @@ mod script;
 mod search;
 
 pub use compare::{Comparison, Curves, Question, Trial};
+pub use dialect::Dialect;
 pub use fidelity::{Fidelity, Trust};
 pub use remedies::{Fix, Remedies, Remedy, Shortfall};
 pub use replayer::{Replayer, recorded_settings};

@@ -5,6 +5,7 @@
 //! also works with the recorded gaps kept.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use poolscope_schema::note::Pool;
 use rayon::prelude::*;
@@ -12,7 +13,7 @@ use serde::Serialize;
 
 use super::caching::{Settings, as_expandable};
 use super::policy::{Device, Layout};
-use super::run::{Outcome, Plan, Start};
+use super::run::{Plan, Replayed, Start};
 use super::search::{lowest, precision_bytes};
 use super::{Failure, Fidelity, Replayer, Room};
 use crate::Result;
@@ -27,7 +28,7 @@ pub struct Remedies {
     pub fidelity: Fidelity,
     round: Round,
     /// The recorded settings without a cap that the program set by a call.
-    uncapped: Option<Outcome>,
+    uncapped: Option<Replayed>,
     /// The opening state, as expandable segments.
     joined: Layout,
 }
@@ -35,17 +36,17 @@ pub struct Remedies {
 /// Every useful setting, replayed once with the same room.
 struct Round {
     spare_bytes: i64,
-    baseline: Outcome,
+    baseline: Replayed,
     /// The recorded settings from a re-laid start.
-    control: Outcome,
+    control: Replayed,
     others: Vec<Alternative>,
 }
 
 struct Alternative {
     settings: Settings,
-    outcome: Outcome,
+    outcome: Replayed,
     /// With the recorded gaps kept, if the history begins mid-run.
-    with_gaps: Option<Outcome>,
+    with_gaps: Option<Replayed>,
 }
 
 /// What can be done about one failure.
@@ -155,13 +156,17 @@ impl Remedies {
             })
         });
         let mut fixes: Vec<Fix> = fixes.collect::<Result<_>>()?;
-        let all = fixes.clone();
-        fixes.retain(|fix| !all.iter().any(|other| other.makes_needless(fix)));
+        let (all, recorded_conf) = (fixes.clone(), self.replayer.conf(recorded));
+        fixes.retain(|fix| !all.iter().any(|other| other.makes_needless(fix, &recorded_conf)));
         fixes.sort_by_key(|fix| Reverse(fix.headroom_bytes));
         let expands = |other: &&Alternative| {
             other.settings.expandable_segments && !recorded.expandable_segments
         };
-        let mut unproven = self.round.others.iter().find(expands).filter(|_| fixes.is_empty());
+        let changed = |other: &&Alternative| {
+            changes(&recorded_conf, &self.replayer.conf(&other.settings)).len()
+        };
+        let unproven = self.round.others.iter().filter(expands).min_by_key(changed);
+        let mut unproven = unproven.filter(|_| fixes.is_empty());
         if let Some(other) = unproven.filter(|other| !other.outcome.got_past(seq))
             && !(measure && self.passes_with_most_room(&other.settings, failure)?)
         {
@@ -225,7 +230,7 @@ impl Remedies {
             .filter_map(|(bytes, settings)| Some(((*bytes)?, settings)));
         Ok(found.min_by_key(|&(bytes, _)| bytes).map(|(bytes, settings)| Shortfall {
             bytes,
-            conf: settings.to_string(),
+            conf: self.replayer.conf(settings),
             as_recorded_bytes: needs[0],
         }))
     }
@@ -260,18 +265,8 @@ impl Remedies {
     }
 
     fn fix(&self, settings: &Settings, headroom_bytes: Option<u64>) -> Fix {
-        let recorded = &self.replayer.recorded;
-        let mut conf = settings.to_string();
-        if recorded.memory_fraction.is_some() && settings.memory_fraction.is_none() {
-            conf = format!("{conf},per_process_memory_fraction:1.0").replace("default,", "");
-        }
-        let variable = self.replayer.variable;
-        let line = match conf.as_str() {
-            "default" => format!("unset {variable} PYTORCH_ALLOC_CONF"),
-            list if list.contains('[') => format!("export {variable}='{list}'"),
-            plain => format!("export {variable}={plain}"),
-        };
-        Fix { conf, line, headroom_bytes }
+        let conf = self.replayer.conf(settings);
+        Fix { line: self.replayer.dialect.line(&conf), conf, headroom_bytes }
     }
 }
 
@@ -289,12 +284,18 @@ fn start_with_gaps<'a>(
 }
 
 impl Fix {
-    /// True if `other` only adds settings to this one, for no more headroom.
-    fn makes_needless(&self, other: &Fix) -> bool {
-        let is_shared =
-            |item: &str| item == "default" || other.conf.split(',').any(|own| own == item);
+    /// True if `other` changes all that this one does and more, for no more headroom.
+    fn makes_needless(&self, other: &Fix, recorded_conf: &str) -> bool {
         self.conf != other.conf
-            && self.conf.split(',').all(is_shared)
+            && changes(recorded_conf, &self.conf).is_subset(&changes(recorded_conf, &other.conf))
             && self.headroom_bytes >= other.headroom_bytes
     }
+}
+
+/// The items that only one of two settings has.
+fn changes<'a>(before: &'a str, after: &'a str) -> BTreeSet<&'a str> {
+    let items = |conf: &'a str| -> BTreeSet<&str> {
+        conf.split(',').filter(|&item| item != "default").collect()
+    };
+    &items(before) ^ &items(after)
 }

@@ -3,21 +3,21 @@
 use std::io;
 use std::ops::Range;
 
+use poolscope_schema::fact::Allocator;
 use poolscope_schema::note::Pool;
 use poolscope_schema::{Columns, Flags, Kind};
 use rayon::prelude::*;
 
 use super::caching::{Caching, Settings, TieBreak};
+use super::dialect::Dialect;
 use super::follow::{Followed, MAX_LANES, follow};
 use super::opening::Opening;
 use super::policy::Device;
 use super::room::Limits;
-use super::run::{Outcome, Plan, Start, run};
+use super::run::{Plan, Replayed, Start, run};
+use crate::pytorch_settings::ASCEND_PADDING_BYTES;
 use crate::trace::Trace;
 use crate::{Error, Result};
-
-const ASCEND_PADDING_BYTES: u64 = 32;
-const HIP_VARIABLE: &str = "PYTORCH_HIP_ALLOC_CONF";
 
 pub struct Replayer {
     /// The settings that the recording ran under, as stated or as they fit it best.
@@ -28,10 +28,7 @@ pub struct Replayer {
     pub seqs: Range<u64>,
     pub(super) followed: Followed,
     pub(super) opening_was_inferred: bool,
-    /// The program set its memory fraction by a call, which no variable overrides.
-    pub(super) fraction_is_fixed: bool,
-    /// The variable that this build of PyTorch takes its settings from.
-    pub(super) variable: &'static str,
+    pub dialect: Dialect,
 }
 
 /// The settings that a pool says it ran under. Fails unless it is a caching allocator's.
@@ -39,27 +36,22 @@ pub fn recorded_settings(trace: &Trace, pool: &Pool) -> Result<Settings> {
     let refusal = |reason: String| {
         Error::usage(
             format!("cannot replay pool {} of {}: {reason}", pool.name, trace.path().display()),
-            "replay models PyTorch's GPU caching allocator: give it a memory snapshot, or a \
+            "replay takes a recorded heap (`--pool heap`), a PyTorch memory snapshot, or a \
              gpu:N pool of a profiler trace or a recording; `why` and `top` work on any pool",
         )
     };
-    let padding_bytes = match pool.allocator.as_str() {
-        "pytorch-caching" => 0,
-        "pytorch-caching-npu" => ASCEND_PADDING_BYTES,
-        "" => return Err(refusal("it is not PyTorch's caching allocator".to_owned())),
-        other => return Err(refusal(format!("it is {other}'s, not PyTorch's caching allocator"))),
+    let padding_bytes = match (trace.meta().description(pool.id).allocator, pool.allocator.as_str())
+    {
+        (Allocator::PytorchCaching, _) => 0,
+        (Allocator::PytorchCachingAscend, _) => ASCEND_PADDING_BYTES,
+        (_, "") => return Err(refusal("it is not PyTorch's caching allocator".to_owned())),
+        (_, other) => {
+            return Err(refusal(format!("it is {other}'s, not PyTorch's caching allocator")));
+        }
     };
-    let settings = Settings::recorded(stated_settings(trace, pool))
+    let settings = Settings::recorded(&Dialect::of(trace, pool).stated)
         .map_err(|cause| refusal(cause.to_string()))?;
     Ok(Settings { padding_bytes, ..settings })
-}
-
-/// The pool's own list, or else the first of PyTorch's variables that the process had set.
-fn stated_settings<'a>(trace: &'a Trace, pool: &'a Pool) -> &'a [(String, String)] {
-    let environment = &trace.meta().process.environment;
-    let variables = ["PYTORCH_CUDA_ALLOC_CONF", HIP_VARIABLE, "PYTORCH_ALLOC_CONF"];
-    let set = variables.iter().find_map(|name| environment.iter().find(|(key, _)| key == name));
-    set.filter(|_| pool.settings.is_empty()).map_or(&pool.settings, std::slice::from_ref)
 }
 
 impl Replayer {
@@ -78,21 +70,14 @@ impl Replayer {
         let is_told = |(key, value): &(String, String)| {
             key == "expandable_segments" || value.contains("expandable_segments")
         };
-        let mut other = None;
-        if !stated_settings(trace, pool).iter().any(is_told) {
+        let (dialect, mut others) = (Dialect::of(trace, pool), Vec::new());
+        if !dialect.stated.iter().any(is_told) {
             let expandable = opening.segments.iter().any(|s| s.flags.has(Flags::EXPANDABLE));
             stated.expandable_segments = expandable;
-            other = Some(Settings { expandable_segments: !expandable, ..stated.clone() });
+            others.push(Settings { expandable_segments: !expandable, ..stated.clone() });
         }
-
-        let names_hip = |(key, _): &(String, String)| key == HIP_VARIABLE;
-        let variable = if stated.padding_bytes > 0 {
-            "PYTORCH_NPU_ALLOC_CONF"
-        } else if stated_settings(trace, pool).iter().any(names_hip) {
-            HIP_VARIABLE
-        } else {
-            "PYTORCH_CUDA_ALLOC_CONF"
-        };
+        let plain = Settings { padding_bytes: stated.padding_bytes, ..Settings::default() };
+        others.extend(dialect.is_doubtful.then_some(plain));
 
         let attempt = |settings: &Settings, tie_break: TieBreak| {
             let limits = Limits::of(trace, pool, Some(settings), total_bytes);
@@ -104,22 +89,20 @@ impl Replayer {
                 followed: followed.map_err(scratch_error)?,
                 recorded: settings.clone(),
                 tie_break,
-                variable,
+                dialect: dialect.clone(),
                 limits,
                 seqs: opening.seq..trace.end_seq().max(opening.seq),
                 opening_was_inferred: inferred.is_some(),
-                fraction_is_fixed: pool
-                    .settings
-                    .iter()
-                    .any(|(key, _)| key == "set_per_process_memory_fraction"),
             })
         };
         // Where several guesses fit equally well, the first stands.
-        let mut best: Replayer = attempt(&stated, TieBreak::ALL[0])?;
-        for (settings, tried) in [(Some(&stated), 1), (other.as_ref(), 0)] {
-            let is_perfect = best.followed.matched == best.followed.allocations;
-            let Some(settings) = settings.filter(|_| !is_perfect) else { break };
-            let guesses = TieBreak::ALL[tried..].par_iter().map(|&tie| attempt(settings, tie));
+        let tie_breaks = dialect.tie_breaks();
+        let mut best: Replayer = attempt(&stated, tie_breaks[0])?;
+        for (settings, tried) in [(&stated, 1)].into_iter().chain(others.iter().zip([0, 0])) {
+            if best.followed.matched == best.followed.allocations {
+                break;
+            }
+            let guesses = tie_breaks[tried..].par_iter().map(|&tie| attempt(settings, tie));
             for guess in guesses.collect::<Result<Vec<Replayer>>>()? {
                 if guess.followed.matched > best.followed.matched {
                     best = guess;
@@ -133,6 +116,11 @@ impl Replayer {
             ));
         }
         Ok(best)
+    }
+
+    /// The settings as this job's PyTorch takes them.
+    pub fn conf(&self, settings: &Settings) -> String {
+        self.dialect.conf(settings, &self.recorded)
     }
 
     /// True if the history begins with memory already in use, outside the private pools, which are
@@ -151,7 +139,7 @@ impl Replayer {
         Plan { devices, spare_bytes: 0, start, last_seq: u64::MAX }
     }
 
-    pub(super) fn run(&self, settings: &Settings, plan: Plan) -> Result<Outcome> {
+    pub(super) fn run(&self, settings: &Settings, plan: Plan) -> Result<Replayed> {
         self.watch(settings, plan, |_, _| ())
     }
 
@@ -161,7 +149,7 @@ impl Replayer {
         settings: &Settings,
         plan: Plan,
         watch: impl FnMut(u64, u64),
-    ) -> Result<Outcome> {
+    ) -> Result<Replayed> {
         let mut policy = Caching::new(settings.clone(), self.tie_break);
         policy.flushing_pools.clone_from(&self.followed.flushing_pools);
         run(&self.followed.script, &mut policy, plan, watch).map_err(scratch_error)

@@ -32,7 +32,7 @@ pub struct Plan<'a> {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Outcome {
+pub struct Replayed {
     pub peak_reserved_bytes: u64,
     pub driver_calls: u64,
     pub flushes: u64,
@@ -42,7 +42,7 @@ pub struct Outcome {
     pub refused: Vec<u64>,
 }
 
-impl Outcome {
+impl Replayed {
     pub fn fits(&self) -> bool {
         self.stopped_at.is_none() && self.refused.is_empty()
     }
@@ -63,8 +63,8 @@ pub fn run<P: Policy>(
     policy: &mut P,
     plan: Plan,
     mut watch: impl FnMut(u64, u64),
-) -> io::Result<Outcome> {
-    let mut outcome = Outcome::default();
+) -> io::Result<Replayed> {
+    let mut outcome = Replayed::default();
     let (first, mut later) = plan.devices.split_first().unwrap_or((&(0, Device::UNLIMITED), &[]));
     script.lanes.iter().for_each(|&lane| policy.add_lane(lane));
     policy.set_device(first.1, plan.spare_bytes);
@@ -74,7 +74,7 @@ pub fn run<P: Policy>(
         policy.usage();
     outcome.peak_reserved_bytes = reserved_bytes;
     if !opened {
-        return Ok(Outcome { stopped_at: Some(0), ..outcome });
+        return Ok(Replayed { stopped_at: Some(0), ..outcome });
     }
 
     script.read(|steps| {
@@ -122,7 +122,7 @@ fn anticipate(steps: &[Step], policy: &impl Policy) {
 
 /// False if the replay cannot go on.
 #[inline]
-fn take(step: &Step, policy: &mut impl Policy, outcome: &mut Outcome) -> bool {
+fn take(step: &Step, policy: &mut impl Policy, outcome: &mut Replayed) -> bool {
     match step.action {
         Action::Allocate => return policy.allocate(step.slot, step.request()),
         Action::Free => policy.free(step.slot),

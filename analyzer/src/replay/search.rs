@@ -8,34 +8,40 @@ use crate::Result;
 const MAX_DOUBLINGS: u32 = 24;
 
 impl Replayer {
-    /// The recorded settings, and then the useful others, simplest first. A memory fraction is
-    /// there for a reason, so all but one of them keep it.
-    pub(super) fn candidates(&self) -> Vec<Settings> {
-        let Settings { padding_bytes, memory_fraction, .. } = self.recorded;
+    /// The recorded settings, and then the useful others that this PyTorch accepts, simplest first.
+    /// Each change is tried alone and on top of the recorded settings. A memory fraction is there
+    /// for a reason, so all but one of them keep it.
+    pub fn candidates(&self) -> Vec<Settings> {
+        let recorded = &self.recorded;
+        let Settings { padding_bytes, memory_fraction, .. } = *recorded;
         let plain = Settings { padding_bytes, memory_fraction, ..Default::default() };
-        let expandable = Settings { expandable_segments: true, ..plain.clone() };
+        let expand = |base: &Settings| Settings { expandable_segments: true, ..base.clone() };
         let split =
             |base: &Settings, mib| Settings { max_split_bytes: Some(mib * MIB), ..base.clone() };
         let round = |base: &Settings, n| Settings { roundup_divisions: [n; _], ..base.clone() };
 
-        let mut all = vec![self.recorded.clone(), plain.clone(), expandable.clone()];
-        if !self.fraction_is_fixed {
-            all.push(Settings { memory_fraction: None, ..self.recorded.clone() });
+        let mut all = vec![recorded.clone(), plain.clone(), expand(&plain), expand(recorded)];
+        if !self.dialect.fraction_is_fixed {
+            all.push(Settings { memory_fraction: None, ..recorded.clone() });
         }
-        all.extend([512, 256, 128, 64, 32].map(|mib| split(&plain, mib)));
-        all.extend([16, 4].map(|divisions| round(&plain, divisions)));
-        all.push(Settings { max_non_split_rounding_bytes: Some(512 * MIB), ..split(&plain, 128) });
-        all.extend([split(&expandable, 128), round(&expandable, 16)]);
         // Garbage is only collected under a fraction, which means nothing without a device's size.
         let has_cap = self.limits.devices.iter().any(|(_, device)| device.limit_bytes.is_some());
         let share = memory_fraction.or(self.limits.total_bytes.filter(|_| !has_cap).map(|_| 0.99));
-        if has_cap || share.is_some() {
-            all.extend([0.8, 0.6].map(|threshold| Settings {
-                garbage_collection_threshold: Some(threshold),
-                memory_fraction: share,
-                ..plain.clone()
-            }));
+        for base in [&plain, recorded] {
+            all.extend([512, 256, 128, 64, 32].map(|mib| split(base, mib)));
+            all.extend([16, 4].map(|divisions| round(base, divisions)));
+            let rounding = Some(512 * MIB);
+            all.push(Settings { max_non_split_rounding_bytes: rounding, ..split(base, 128) });
+            all.extend([split(&expand(base), 128), round(&expand(base), 16)]);
+            if has_cap || share.is_some() {
+                all.extend([0.8, 0.6].map(|threshold| Settings {
+                    garbage_collection_threshold: Some(threshold),
+                    memory_fraction: share,
+                    ..base.clone()
+                }));
+            }
         }
+        all.retain(|settings| settings == recorded || self.dialect.accepts(settings, recorded));
         let mut distinct = Vec::new();
         for settings in all {
             if !distinct.contains(&settings) {

@@ -1,50 +1,27 @@
 //! The filters as the user gives them, and their translation into one trace's terms.
 
-use std::ops::RangeInclusive;
 use std::path::Path;
 
 use poolscope_schema::{Columns, Kind, PoolId};
 
-use super::Filter;
 use super::windows::Windows;
+use super::{Filter, Interval};
 use crate::trace::{Meta, Span, Trace};
-use crate::units::{self, ParseError};
-use crate::{Error, Result};
+use crate::{Error, Result, units};
 
 /// A path is looked for among this many of the spans around a phase.
 const MAX_PATH_DEPTH: usize = 256;
 
-/// A range that includes both of its ends.
-pub type Interval = RangeInclusive<u64>;
-
 /// Every filter but the pool, which commands also use to choose.
-#[derive(Debug, Clone, Default, PartialEq, Eq, clap::Args)]
-#[group(id = "filters")]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct FilterArgs {
-    /// Only these sequence ids: 100..200, 100.. or ..200 (ranges include both ends)
-    #[arg(long, value_name = "RANGE", value_parser = counts, help_heading = "Filters")]
     pub seq: Option<Interval>,
-    /// Only this time since the start: 1.5s..2min
-    #[arg(long, value_name = "RANGE", value_parser = times, help_heading = "Filters")]
     pub time: Option<Interval>,
-    /// Only inside this phase: a name, or a path such as train/forward (repeatable)
-    #[arg(long, value_name = "NAME", help_heading = "Filters")]
     pub phase: Vec<String>,
-    /// Only inside these steps: 7 or 10..20
-    #[arg(long, value_name = "RANGE", value_parser = counts, help_heading = "Filters")]
     pub step: Option<Interval>,
-    /// Only these kinds: allocate, free, failed, free-completed, segment-reserved, segment-released
-    #[arg(long, value_parser = kind, value_delimiter = ',', help_heading = "Filters")]
     pub kind: Vec<Kind>,
-    /// Only these sizes: 1MiB.. or 512..4K
-    #[arg(long, value_name = "RANGE", value_parser = sizes, help_heading = "Filters")]
     pub size: Option<Interval>,
-    /// Only these threads
-    #[arg(long, value_name = "ID", value_delimiter = ',', help_heading = "Filters")]
     pub thread: Vec<u32>,
-    /// Only these streams
-    #[arg(long, value_name = "ID", value_parser = units::parse_count)]
-    #[arg(value_delimiter = ',', help_heading = "Filters")]
     pub stream: Vec<u64>,
 }
 
@@ -68,9 +45,10 @@ impl FilterArgs {
         }
         let phases = (!self.phase.is_empty()).then(|| phase_windows(trace, &self.phase));
         let steps = self.step.as_ref().map(|steps| step_windows(trace, steps));
-        let all = Filter::default();
+        let all = Filter::shown(trace);
         Ok(Filter {
             pool: pool.map(|name| find_pool(trace, name)).transpose()?,
+            hidden: all.hidden,
             kinds: Kind::ALL.map(|kind| self.kind.is_empty() || self.kind.contains(&kind)),
             sizes: self.size.clone().unwrap_or(all.sizes),
             seqs: self.seq.as_ref().map_or(all.seqs, |s| *s.start()..s.end().saturating_add(1)),
@@ -139,7 +117,7 @@ impl FilterArgs {
 
 /// The pool of this name. `cuda:0` stands for `gpu:0`.
 pub fn find_pool(trace: &Trace, name: &str) -> Result<PoolId> {
-    let pools = &trace.meta().pools;
+    let pools: Vec<_> = trace.meta().all_pools().collect();
     let names: Vec<&str> = pools.iter().map(|pool| pool.name.as_str()).collect();
     Ok(pools[find_pool_among(trace.path(), &names, name)?].id)
 }
@@ -223,41 +201,4 @@ fn show_interval(interval: &Interval, show: fn(u64) -> String) -> String {
         (0, to) => format!("up to {}", show(to)),
         (from, to) => format!("{} to {}", show(from), show(to)),
     }
-}
-
-type Parsed<T> = std::result::Result<T, ParseError>;
-
-fn interval(text: &str, value: fn(&str) -> Parsed<u64>) -> Parsed<Interval> {
-    let Some((from, to)) = ["..=", "..", "-"].iter().find_map(|dots| text.split_once(dots)) else {
-        return value(text).map(|only| only..=only);
-    };
-    let end = |text: &str, open| if text.trim().is_empty() { Ok(open) } else { value(text) };
-    let interval = end(from, 0)?..=end(to, u64::MAX)?;
-    if interval.is_empty() || text.starts_with('-') {
-        return Err(ParseError { expected: "a range FROM..TO with the lower end first" });
-    }
-    Ok(interval)
-}
-
-fn counts(text: &str) -> Parsed<Interval> {
-    interval(text, units::parse_count)
-}
-
-fn times(text: &str) -> Parsed<Interval> {
-    interval(text, units::parse_duration_us)
-}
-
-fn sizes(text: &str) -> Parsed<Interval> {
-    interval(text, units::parse_size)
-}
-
-fn kind(text: &str) -> Parsed<Kind> {
-    let name = match text.trim().to_lowercase().replace('_', "-").as_str() {
-        "alloc" | "allocation" => "allocate".to_owned(),
-        "oom" | "failure" => "failed".to_owned(),
-        name => name.to_owned(),
-    };
-    Kind::ALL.into_iter().find(|&kind| kind_name(kind) == name).ok_or(ParseError {
-        expected: "allocate, free, failed, free-completed, segment-reserved or segment-released",
-    })
 }

@@ -4,19 +4,24 @@
 //! piece or batch at once. They split it in two: an event's *shape* (pool, kind and size) and its
 //! *place* (sequence id, time, phase, step, thread and stream).
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use poolscope_schema::chunk::{PoolSummary, Runs};
+use poolscope_schema::note::Pool;
 use poolscope_schema::{Batch, Columns, Event, Kind, PoolId, Shape};
 
-use super::Interval;
 use super::windows::Windows;
-use crate::trace::{At, Piece, Trace};
+use crate::trace::{At, Meta, Piece, Trace};
+
+/// A range that includes both of its ends.
+pub type Interval = RangeInclusive<u64>;
 
 /// The default selects every event. [`super::FilterArgs::resolve`] makes the others.
 #[derive(Debug, Clone)]
 pub struct Filter {
     pub(super) pool: Option<PoolId>,
+    /// The pools that are left out unless `pool` names them.
+    pub(super) hidden: Vec<PoolId>,
     pub(super) kinds: [bool; 6],
     pub(super) sizes: Interval,
     pub(super) seqs: Range<u64>,
@@ -42,6 +47,7 @@ impl Default for Filter {
     fn default() -> Filter {
         Filter {
             pool: None,
+            hidden: Vec::new(),
             kinds: [true; 6],
             sizes: 0..=u64::MAX,
             seqs: 0..u64::MAX,
@@ -73,8 +79,40 @@ impl Filter {
         Filter { seqs: self.seqs.start.max(seqs.start)..self.seqs.end.min(seqs.end), ..self }
     }
 
+    /// Leaves a pool out, unless it is named.
+    #[must_use]
+    pub fn without_pool(mut self, pool: PoolId) -> Filter {
+        self.hidden.push(pool);
+        self
+    }
+
+    /// Selects by time, in place of any earlier choice of times.
+    #[must_use]
+    pub fn with_times(self, time_us: Interval) -> Filter {
+        Filter { time_us: Some(time_us), ..self }
+    }
+
     pub fn pool(&self) -> Option<PoolId> {
         self.pool
+    }
+
+    /// Selects the events that a command shows when no pool is named: all but those of mappings.
+    pub fn shown(trace: &Trace) -> Filter {
+        Filter {
+            hidden: trace.meta().mappings.iter().map(|pool| pool.id).collect(),
+            ..Filter::default()
+        }
+    }
+
+    #[must_use]
+    pub fn with_mappings(self) -> Filter {
+        Filter { hidden: Vec::new(), ..self }
+    }
+
+    /// The pools to report on: the one that was named, or else all but those of mappings.
+    pub fn pools<'a>(&self, meta: &'a Meta) -> impl Iterator<Item = &'a Pool> {
+        let named = meta.mappings.iter().filter(|pool| self.pool == Some(pool.id));
+        meta.pools.iter().filter(|pool| self.matches_pool(pool.id)).chain(named)
     }
 
     pub fn seqs(&self) -> Range<u64> {
@@ -125,7 +163,7 @@ impl Filter {
 
     #[inline]
     pub fn matches_pool(&self, pool: PoolId) -> bool {
-        self.pool.is_none_or(|own| own == pool)
+        self.pool.map_or_else(|| !self.hidden.contains(&pool), |own| own == pool)
     }
 
     fn matches_time(&self, time_us: Option<u64>) -> bool {

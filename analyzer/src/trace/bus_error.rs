@@ -51,11 +51,13 @@ impl Guard {
 
 #[cfg(unix)]
 mod handler {
+    use std::mem;
     use std::sync::OnceLock;
     use std::sync::atomic::Ordering;
-    use std::{mem, ptr};
 
-    use libc::{MAP_ANON, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, PROT_READ, SIGBUS};
+    use libc::{
+        MAP_ANON, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, PROT_READ, SIGBUS, c_int, c_void, siginfo_t,
+    };
 
     static PREVIOUS: OnceLock<libc::sigaction> = OnceLock::new();
 
@@ -70,7 +72,7 @@ mod handler {
         });
     }
 
-    extern "C" fn on_signal(_: libc::c_int, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
+    extern "C" fn on_signal(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
         // SAFETY: the kernel passes a valid `siginfo_t`, which for this signal holds an address.
         let address = unsafe { (*info).si_addr() } as usize;
         if let Some((mapping, guard)) = super::WATCHED.get()
@@ -87,11 +89,32 @@ mod handler {
                 return;
             }
         }
-        // It is not ours. The instruction runs again, and faults under the handler of before.
-        // SAFETY: the action is one that the kernel gave us, or zeros, which are the default one.
+        pass_on(signal, info, context);
+    }
+
+    /// Does with a signal that is not ours what would have been done without us. A handler is called,
+    /// and not put back, so that ours goes on guarding if the program survives.
+    fn pass_on(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
+        type Plain = extern "C" fn(c_int);
+        type WithInfo = extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
+        let (handler, flags) =
+            PREVIOUS.get().map_or((libc::SIG_DFL, 0), |own| (own.sa_sigaction, own.sa_flags));
+        // SAFETY: `info` is the kernel's. The handler is one that the kernel gave us, and its flags
+        // say which type it has. `signal` and `raise` may be called from a handler.
         unsafe {
-            let previous = PREVIOUS.get().copied().unwrap_or(mem::zeroed());
-            libc::sigaction(SIGBUS, &previous, ptr::null_mut());
+            let was_sent = (*info).si_code <= 0;
+            match handler {
+                libc::SIG_IGN if was_sent => {}
+                // The process ends as soon as this handler returns, so nothing is left unguarded.
+                libc::SIG_DFL | libc::SIG_IGN => {
+                    libc::signal(signal, libc::SIG_DFL);
+                    libc::raise(signal);
+                }
+                _ if flags & libc::SA_SIGINFO != 0 => {
+                    mem::transmute::<usize, WithInfo>(handler)(signal, info, context);
+                }
+                _ => mem::transmute::<usize, Plain>(handler)(signal),
+            }
         }
     }
 }

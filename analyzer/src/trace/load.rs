@@ -7,12 +7,14 @@ use std::sync::Mutex;
 
 use poolscope_schema::record::{self, FILE_HEADER_BYTES, Header, RECORD_HEADER_BYTES, RecordKind};
 use poolscope_schema::spool::Progress;
-use poolscope_schema::{Body, Error as FormatError, Note, Summary, decode_notes};
+use poolscope_schema::{Body, Error as FormatError, Fact, Note, Summary, decode_entries};
 use rayon::prelude::*;
 
 use super::expansion::Expansion;
 use super::spool::SpoolCopy;
-use super::{CheckpointRef, Damage, Meta, NoteRecord, Piece, State, Storage, Trace};
+use super::{
+    At, CheckpointRef, Damage, FactRef, Meta, NoteRecord, Piece, State, SteppedOver, Storage, Trace,
+};
 use crate::{Error, Result};
 
 /// Records are checked in parallel, in groups of about this many bytes.
@@ -21,6 +23,7 @@ const GROUP_RECORDS: usize = 256;
 /// Small tasks keep every core at work to the end of a group.
 const TASK_RECORDS: usize = 8;
 const SEARCH_BYTES: usize = 1 << 20;
+const WITNESS_BYTES: usize = 256;
 
 type Framed = (Range<usize>, std::result::Result<Header, FormatError>);
 type Checked = std::result::Result<(RecordKind, Content), FormatError>;
@@ -34,48 +37,70 @@ enum Content {
 }
 
 /// What the records read so far amount to.
-#[derive(Default)]
-struct Found {
+#[derive(Clone, Default)]
+pub(super) struct Found {
+    format_version: u32,
     pieces: Vec<Piece>,
     whole: Option<Summary>,
     note_records: Vec<NoteRecord>,
+    unknown_records: u64,
     damage: Vec<Damage>,
     /// The last progress record, and the offset behind it.
     progress: Option<(Progress, usize)>,
+    /// The offset up to which the file was read, and the bytes just before it.
+    read_to: (usize, Vec<u8>),
     ended: bool,
 }
 
-pub(super) fn load(path: &Path, mut storage: Storage, spool: Option<SpoolCopy>) -> Result<Trace> {
-    let checked = storage.with(0..storage.len().min(FILE_HEADER_BYTES), record::check_file_header);
-    checked.map_err(|cause| Error::Format { path: path.to_owned(), cause })?;
+/// `earlier` is what a load of the same path verified, which holds if the file has only grown since.
+pub(super) fn load(
+    path: &Path,
+    mut storage: Storage,
+    spool: Option<SpoolCopy>,
+    earlier: Option<&Found>,
+) -> Result<Trace> {
+    let version = storage.with(0..storage.len().min(FILE_HEADER_BYTES), record::format_version);
+    let format_version = version.map_err(|cause| Error::Format { path: path.to_owned(), cause })?;
     let file_end = storage.len();
-    let mut found = Found::read(&storage, FILE_HEADER_BYTES..file_end);
-
-    let progress = found.progress.take();
-    let state = match spool
-        .filter(|spool| !found.ended && spool.reaches(progress.as_ref().map(|p| &p.0)))
-    {
-        Some(spool) => {
-            // What follows the last progress record is an unfinished commit. The spool has it too.
-            let committed =
-                progress.as_ref().map_or(spool.first_record_end(), |progress| progress.1);
-            if committed < file_end {
-                found = Found::read(&storage, FILE_HEADER_BYTES..committed);
-            }
-            let sealed = found.into_trace(path, storage, State::Abandoned);
-            let tail = spool.drain(&sealed, progress.map(|progress| progress.0));
-            (storage, found) = Found::take_apart(sealed);
-            storage.append(&tail.map_err(|cause| Error::read(path, cause))?);
-            found.extend(&storage, file_end..storage.len());
-            if spool.is_written() { State::Running } else { State::Abandoned }
-        }
-        None if found.ended => State::Finished,
-        None => {
-            found.note_missing_tail(file_end);
-            State::CutShort
-        }
+    let read_up_to = |end: usize| {
+        let holds = |earlier: &&Found| {
+            let offset = earlier.read_to.0;
+            offset <= end && earlier.read_to == witness(&storage, offset)
+        };
+        let mut found = earlier.filter(holds).cloned().unwrap_or_default();
+        found.extend(&storage, found.read_to.0.max(FILE_HEADER_BYTES)..end);
+        Found { format_version, read_to: witness(&storage, end), ..found }
     };
-    Ok(found.into_trace(path, storage, state))
+    let mut found = read_up_to(file_end);
+    if found.ended {
+        return Ok(found.into_trace(path, storage, State::Finished));
+    }
+
+    let (progress, committed) = found.progress.clone().unzip();
+    let Some(spool) = spool.filter(|spool| spool.reaches(progress.as_ref())) else {
+        let verified = if committed == Some(file_end) { Some(&found) } else { earlier }.cloned();
+        found.note_missing_tail(file_end);
+        return Ok(Trace { verified, ..found.into_trace(path, storage, State::CutShort) });
+    };
+    // What follows the last progress record is an unfinished commit. The spool has it too.
+    let committed = committed.unwrap_or(spool.first_record_end());
+    if committed < file_end {
+        found = read_up_to(committed);
+    }
+    let verified = Some(found.clone());
+    let sealed = found.clone().into_trace(path, storage, State::Abandoned);
+    let tail = spool.drain(&sealed, progress).map_err(|cause| Error::read(path, cause))?;
+    storage = sealed.storage;
+    storage.append(&tail);
+    found.extend(&storage, file_end..storage.len());
+    let state = if spool.is_written() { State::Running } else { State::Abandoned };
+    Ok(Trace { verified, ..found.into_trace(path, storage, state) })
+}
+
+/// The bytes before `offset`. They end a commit, so they hold checksums and a position in the spool,
+/// which a rewritten file does not have in the same place.
+fn witness(storage: &Storage, offset: usize) -> (usize, Vec<u8>) {
+    (offset, storage.with(offset.saturating_sub(WITNESS_BYTES)..offset, <[u8]>::to_vec))
 }
 
 /// Splits `range` into records, and stretches in which no record starts.
@@ -120,10 +145,25 @@ fn check(storage: &Storage, (bytes, header): &Framed) -> Checked {
 }
 
 impl Found {
-    fn read(storage: &Storage, range: Range<usize>) -> Found {
-        let mut found = Found::default();
-        found.extend(storage, range);
-        found
+    /// Takes in the whole records that the file has gained, and returns those that hold notes. `None`
+    /// if the trace has ended, is newly damaged, or has not merely grown.
+    pub(super) fn read_on(&mut self, storage: &Storage) -> Option<Vec<NoteRecord>> {
+        let (from, damaged) = (self.read_to.0, self.damage.len());
+        if from > storage.len() || self.read_to != witness(storage, from) {
+            return None;
+        }
+        let whole = frames(storage, from..storage.len()).filter(|frame| frame.1.is_ok());
+        let end = whole.last().map_or(from, |frame| frame.0.end);
+        self.note_records.clear();
+        self.pieces.drain(..self.pieces.len().saturating_sub(1));
+        self.extend(storage, from..end);
+        self.read_to = witness(storage, end);
+        (!self.ended && self.damage.len() == damaged)
+            .then(|| std::mem::take(&mut self.note_records))
+    }
+
+    pub(super) fn whole(&self) -> Option<&Summary> {
+        self.whole.as_ref()
     }
 
     fn extend(&mut self, storage: &Storage, range: Range<usize>) {
@@ -158,7 +198,7 @@ impl Found {
         }
     }
 
-    fn next_seq(&self) -> u64 {
+    pub(super) fn next_seq(&self) -> u64 {
         self.pieces.last().map_or(0, |piece| piece.seqs.end)
     }
 
@@ -197,7 +237,7 @@ impl Found {
                 }
                 self.ended = true;
             }
-            Content::Unknown => {}
+            Content::Unknown => self.unknown_records += 1,
         }
     }
 
@@ -225,27 +265,24 @@ impl Found {
         );
     }
 
-    fn take_apart(trace: Trace) -> (Storage, Found) {
-        let damage = trace.damage();
-        let Trace { storage, pieces, whole, note_records, .. } = trace;
-        (storage, Found { pieces, whole, note_records, damage, progress: None, ended: false })
-    }
-
     fn into_trace(mut self, path: &Path, storage: Storage, state: State) -> Trace {
         let mut checkpoints: BTreeMap<_, Vec<NoteRecord>> = BTreeMap::new();
-        let mut meta = Meta::builder();
+        let (mut meta, mut bulky_facts) = (Meta::builder(), Vec::new());
+        let (mut unknown_notes, mut partly_known_pools) = (0, Vec::new());
         let mut expansion = Expansion::default();
         self.note_records.retain(|record| {
-            let notes = storage.with(record.payload.clone(), |payload| {
+            let entries = storage.with(record.payload.clone(), |payload| {
                 expansion.admit(record.kind, payload)?;
-                decode_notes(record.kind, payload).map_err(|cause| cause.to_string())
+                decode_entries(record.kind, payload).map_err(|cause| cause.to_string())
             });
-            let notes = notes.map_err(|cause| {
+            let entries = entries.map_err(|cause| {
                 let bytes = record.payload.start as u64..record.payload.end as u64;
                 self.damage.push(Damage { bytes, seqs: None, cause });
             });
-            let Ok(notes) = notes else { return false };
-            for note in notes {
+            let Ok(entries) = entries else { return false };
+            unknown_notes += entries.unknown;
+            partly_known_pools.extend(entries.partly_known_pools);
+            for note in entries.notes {
                 match note {
                     Note { seq, body: Body::Checkpoint(part), .. } => {
                         let records = checkpoints.entry((seq, part.pool, part.reason)).or_default();
@@ -256,8 +293,32 @@ impl Found {
                     note => meta.add(note),
                 }
             }
+            for (index, note) in entries.facts.into_iter().enumerate() {
+                if note.fact.is_bulky() {
+                    let at = At { seq: note.seq, time_us: note.time_us, thread: note.thread };
+                    bulky_facts.push(FactRef { at, record: record.clone(), index });
+                } else {
+                    meta.add_fact(note);
+                }
+            }
             true
         });
+        bulky_facts.sort_by_key(|fact: &FactRef| fact.at.seq);
+        let mut meta = meta.finish(self.whole.as_ref(), self.format_version);
+        super::last_step::end(&mut meta);
+        let left_out = meta.facts.iter().map(|(_, fact)| match fact {
+            Fact::NotUnderstood { count } => *count,
+            _ => 0,
+        });
+        let pools = meta.pools.iter().filter(|pool| partly_known_pools.contains(&pool.id));
+        let stepped_over = SteppedOver {
+            events: self.whole.as_ref().map_or(0, Summary::unknown_events),
+            notes: unknown_notes,
+            records: self.unknown_records,
+            columns: self.whole.as_ref().map_or(0, |whole| whole.columns.unknown().into()),
+            left_out: left_out.fold(0, u64::saturating_add),
+            pools: pools.map(|pool| pool.name.clone()).collect(),
+        };
         let checkpoints = checkpoints.into_iter();
         Trace {
             path: path.to_owned(),
@@ -267,10 +328,14 @@ impl Found {
             checkpoints: checkpoints
                 .map(|((seq, pool, reason), records)| CheckpointRef { pool, reason, seq, records })
                 .collect(),
-            meta: meta.finish(self.whole.as_ref()),
+            bulky_facts,
+            meta,
             whole: self.whole,
             state,
             damage: Mutex::new(self.damage),
+            derived: Default::default(),
+            stepped_over,
+            verified: None,
         }
     }
 }

@@ -5,11 +5,16 @@
 //! and listed in [`Trace::damage`].
 
 mod bus_error;
+mod derived;
 mod expansion;
+mod format_1;
+mod last_step;
 mod load;
 mod meta;
 mod spool;
+mod stepped_over;
 mod storage;
+mod tail;
 
 use std::fs::File;
 use std::ops::Range;
@@ -20,10 +25,14 @@ use poolscope_schema::chunk::{ChunkDecoder, PoolSummary};
 use poolscope_schema::live::LiveSet;
 use poolscope_schema::note::CheckpointReason;
 use poolscope_schema::record::RecordKind;
-use poolscope_schema::{Batch, Body, Columns, Event, Note, PoolId, Summary, decode_notes};
+use poolscope_schema::{
+    Batch, Body, Columns, Entries, Event, Fact, FactNote, Note, PoolId, Summary, decode_entries,
+};
 
 pub use meta::{At, Meta, ReportedError, Span, Ulimit};
+pub use stepped_over::SteppedOver;
 use storage::Storage;
+pub use tail::Tail;
 
 use crate::error::CHANGED;
 use crate::{Error, Result};
@@ -34,10 +43,15 @@ pub struct Trace {
     pieces: Vec<Piece>,
     note_records: Vec<NoteRecord>,
     checkpoints: Vec<CheckpointRef>,
+    bulky_facts: Vec<FactRef>,
     whole: Option<Summary>,
     meta: Meta,
     state: State,
     damage: Mutex<Vec<Damage>>,
+    derived: derived::Derived,
+    stepped_over: SteppedOver,
+    /// Where [`Trace::read_further`] goes on, if the trace may still grow.
+    verified: Option<load::Found>,
 }
 
 /// How far the trace's writer got.
@@ -100,6 +114,14 @@ pub struct CheckpointRef {
     records: Vec<NoteRecord>,
 }
 
+/// A fact that stays in the file until [`Trace::fact`] loads it.
+#[derive(Debug, Clone)]
+pub struct FactRef {
+    pub at: At,
+    record: NoteRecord,
+    index: usize,
+}
+
 #[derive(Debug, Clone, PartialEq, Eq)]
 struct NoteRecord {
     kind: RecordKind,
@@ -109,19 +131,29 @@ struct NoteRecord {
 impl Trace {
     /// Maps a trace file, and reads what its spool still holds.
     pub fn open(path: &Path) -> Result<Trace> {
+        Trace::open_after(path, None)
+    }
+
+    /// The same file as it is now. The records that were verified before are not verified again,
+    /// unless a budget has rewritten the file since. Only the notes are decoded anew.
+    pub fn read_further(&self) -> Result<Trace> {
+        Trace::open_after(&self.path, self.verified.as_ref())
+    }
+
+    fn open_after(path: &Path, verified: Option<&load::Found>) -> Result<Trace> {
         // The spool comes first. Whatever the sealer takes from it meanwhile is then in the file.
         let spool = spool::find(path);
         let storage = File::open(path).and_then(|file| Storage::map(&file));
-        load::load(path, storage.map_err(|cause| Error::read(path, cause))?, spool)
+        load::load(path, storage.map_err(|cause| Error::read(path, cause))?, spool, verified)
     }
 
     /// Maps an open trace file, such as an importer's temporary one. Messages call it `name`.
     pub fn from_file(name: &Path, file: &File) -> Result<Trace> {
-        load::load(name, Storage::map(file).map_err(|cause| Error::read(name, cause))?, None)
+        load::load(name, Storage::map(file).map_err(|cause| Error::read(name, cause))?, None, None)
     }
 
     pub fn from_bytes(name: &Path, bytes: Vec<u8>) -> Result<Trace> {
-        load::load(name, Storage::own(bytes), None)
+        load::load(name, Storage::own(bytes), None, None)
     }
 
     /// The input's name, as the user gave it.
@@ -131,6 +163,11 @@ impl Trace {
 
     pub fn meta(&self) -> &Meta {
         &self.meta
+    }
+
+    /// The trace's one value of this type, which the first call makes.
+    pub fn derived<T: Send + Sync + 'static>(&self, make: impl FnOnce() -> T) -> std::sync::Arc<T> {
+        self.derived.get_or_make(make)
     }
 
     pub fn state(&self) -> State {
@@ -162,6 +199,11 @@ impl Trace {
         self.whole().map_or(0, |whole| whole.end_seq)
     }
 
+    /// As [`Trace::end_seq`], without the events that were read from a spool.
+    pub fn sealed_end_seq(&self) -> u64 {
+        self.verified.as_ref().map_or(self.end_seq(), load::Found::next_seq)
+    }
+
     /// Where single events begin, if a budget took the earlier ones.
     pub fn detail_begins(&self) -> Option<u64> {
         self.pieces.iter().rfind(|piece| piece.is_outline).map(|piece| piece.seqs.end)
@@ -175,6 +217,11 @@ impl Trace {
             damage = vec![Damage { bytes, seqs: Some(0..u64::MAX), cause }];
         }
         damage
+    }
+
+    /// What a newer poolscope wrote here, and this build does not know.
+    pub fn stepped_over(&self) -> &SteppedOver {
+        &self.stepped_over
     }
 
     /// Fails if the file is no longer the one that was opened, so that nothing read from it holds.
@@ -191,8 +238,8 @@ impl Trace {
         self.storage.with(piece.payload.clone(), Summary::decode).unwrap_or_default()
     }
 
-    /// Decodes a piece's events. `None` for an outline, or for a chunk that turns out to be
-    /// malformed, which is then added to [`Trace::damage`].
+    /// Decodes a piece's events. `None` for an outline, for a chunk with no event of a known kind,
+    /// and for one that turns out to be malformed, which is then added to [`Trace::damage`].
     pub fn batch<'a>(
         &self,
         piece: &Piece,
@@ -215,6 +262,7 @@ impl Trace {
                 }
             })
             .ok()
+            .filter(|batch| !batch.is_empty())
     }
 
     /// Visits the events with ids in `seqs`, one by one and in order.
@@ -241,7 +289,29 @@ impl Trace {
 
     /// Every note as it is stored, in the file's order. [`Trace::meta`] has them sorted out.
     pub fn notes(&self) -> impl Iterator<Item = Note> {
-        self.note_records.iter().flat_map(|record| self.notes_in(record))
+        self.note_records.iter().flat_map(|record| self.entries_in(record).notes)
+    }
+
+    /// Every fact, the bulky ones last.
+    pub fn facts(&self) -> impl Iterator<Item = FactNote> {
+        let small = self.meta.facts.iter().cloned();
+        let bulky = self.bulky_facts.iter().filter_map(|own| Some((own.at, self.fact(own)?)));
+        small.chain(bulky).map(|(At { seq, time_us, thread }, fact)| FactNote {
+            seq,
+            time_us,
+            thread,
+            fact,
+        })
+    }
+
+    /// The facts that are too large for [`Meta::facts`], in order of `seq`.
+    pub fn bulky_facts(&self) -> &[FactRef] {
+        &self.bulky_facts
+    }
+
+    /// `None` only if the file has changed since it was opened.
+    pub fn fact(&self, wanted: &FactRef) -> Option<Fact> {
+        self.entries_in(&wanted.record).facts.into_iter().nth(wanted.index).map(|note| note.fact)
     }
 
     /// In order of `seq`.
@@ -251,7 +321,7 @@ impl Trace {
 
     pub fn checkpoint(&self, wanted: &CheckpointRef) -> LiveSet {
         let mut live = LiveSet::default();
-        for note in wanted.records.iter().flat_map(|record| self.notes_in(record)) {
+        for note in wanted.records.iter().flat_map(|record| self.entries_in(record).notes) {
             if let Body::Checkpoint(part) = &note.body
                 && (part.pool, part.reason, note.seq) == (wanted.pool, wanted.reason, wanted.seq)
             {
@@ -261,10 +331,10 @@ impl Trace {
         live
     }
 
-    fn notes_in(&self, record: &NoteRecord) -> Vec<Note> {
+    fn entries_in(&self, record: &NoteRecord) -> Entries {
         // Opening decoded the same bytes.
         self.storage
-            .with(record.payload.clone(), |payload| decode_notes(record.kind, payload))
+            .with(record.payload.clone(), |payload| decode_entries(record.kind, payload))
             .unwrap_or_default()
     }
 }

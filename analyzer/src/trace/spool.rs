@@ -4,7 +4,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use poolscope_schema::chunk::ChunkEncoder;
 use poolscope_schema::live::LiveSet;
@@ -52,7 +52,7 @@ pub fn find(trace: &Path) -> Option<SpoolCopy> {
     for data in (spool::HEADER_WORDS..words.len()).step_by(2) {
         words[data] = again[data];
     }
-    let is_written = is_written(&path, &words);
+    let is_written = Writer::new(path, &words).is_there();
     Some(SpoolCopy { words, first_record_end, is_written })
 }
 
@@ -70,13 +70,52 @@ fn read_process(trace: &Path) -> Option<(Box<Process>, usize)> {
     }
 }
 
-/// A writer's mapping holds a lock on the spool. Some file systems drop that lock early, so the
-/// process is looked for as well.
-fn is_written(path: &Path, words: &[u64]) -> bool {
-    let locked = File::open(path)
-        .is_ok_and(|file| matches!(file.try_lock_shared(), Err(fs::TryLockError::WouldBlock)));
-    let stat = fs::read(format!("/proc/{}/stat", words[word::PID])).unwrap_or_default();
-    locked || spool::start_ticks(&stat) == Some(words[word::START_TICKS])
+/// The process that a spool belongs to.
+pub struct Writer {
+    spool: PathBuf,
+    pub pid: u64,
+    start_ticks: u64,
+    lock_lasts: bool,
+}
+
+impl Writer {
+    /// Reads only the start of the spool. `None` if that is out of reach.
+    pub fn of(trace: &Path, process: &Process) -> Option<Writer> {
+        let (spool, mut bytes) =
+            (trace.parent()?.join(&process.spool_path), [0; spool::HEADER_BYTES]);
+        fs::metadata(&spool).ok().filter(|found| found.is_file())?;
+        File::open(&spool).ok()?.read_exact(&mut bytes).ok()?;
+        let words: Vec<u64> =
+            bytes.as_chunks().0.iter().map(|own| u64::from_le_bytes(*own)).collect();
+        (words[word::TRACE_ID] == process.trace_id).then(|| Writer::new(spool, &words))
+    }
+
+    fn new(spool: PathBuf, words: &[u64]) -> Writer {
+        let (pid, start_ticks) = (words[word::PID], words[word::START_TICKS]);
+        Writer { spool, pid, start_ticks, lock_lasts: words[word::LOCK_LASTS] == 1 }
+    }
+
+    /// A writer's mapping holds a lock on the spool. Some file systems drop that lock early, and a
+    /// process that is only sampled has none, so the process is looked for as well. From another pid
+    /// namespace, all that shows is that a sealer has not finished the trace yet.
+    pub fn is_there(&self) -> bool {
+        let is_locked = |path: &Path| {
+            let lock =
+                |file: File| matches!(file.try_lock_shared(), Err(fs::TryLockError::WouldBlock));
+            path.is_file() && File::open(path).is_ok_and(lock)
+        };
+        is_locked(&self.spool)
+            || self.is_visible()
+            || (!self.lock_lasts
+                && self.spool.exists()
+                && is_locked(&self.spool.with_file_name("control")))
+    }
+
+    /// True if its pid means this very process from here.
+    pub fn is_visible(&self) -> bool {
+        let stat = fs::read(format!("/proc/{}/stat", self.pid)).unwrap_or_default();
+        spool::start_ticks(&stat) == Some(self.start_ticks)
+    }
 }
 
 impl Source for SpoolCopy {
@@ -132,7 +171,7 @@ impl SpoolCopy {
                     drain.note(None, Body::Ending(ending));
                 }
             }
-            drain.notes().iter().try_for_each(|note| notes.push(note, &mut records))?;
+            drain.push_notes(&mut notes, &mut records)?;
             notes.flush(&mut records)?;
             chunks.append(drain.batch(), &mut records)?;
             drain.clear();

@@ -1,6 +1,6 @@
 //! The model against logs of every decision that PyTorch's real allocator made.
 
-use std::io::{Read, Write};
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use poolscope::replay::caching::{Caching, DriverCall, MIB, Settings, TieBreak};
@@ -84,11 +84,10 @@ fn check(path: &Path) {
 
 #[test]
 fn the_model_makes_every_decision_of_the_real_allocator() {
-    let Some(data) = std::env::var_os("POOLSCOPE_TEST_DATA").map(PathBuf::from) else {
-        let line = "SKIPPED the_model_makes_every_decision_of_the_real_allocator: \
-                    no public data (POOLSCOPE_TEST_DATA is not set)\n";
-        return std::io::stderr().write_all(line.as_bytes()).unwrap();
-    };
-    let logs = std::fs::read_dir(data.join("allocator")).unwrap();
-    assert_eq!(logs.map(|entry| check(&entry.unwrap().path())).count(), 14);
+    let own = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/data");
+    for data in [own].into_iter().chain(std::env::var_os("POOLSCOPE_TEST_DATA").map(PathBuf::from))
+    {
+        let logs = std::fs::read_dir(data.join("allocator")).unwrap();
+        assert!(logs.map(|entry| check(&entry.unwrap().path())).count() >= 7);
+    }
 }

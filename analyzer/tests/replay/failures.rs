@@ -1,6 +1,6 @@
 //! Failures with a known cause. Each fix is checked by running the program again under it.
 
-use poolscope::analysis::why::{Cause, Oom, Request, Why};
+use poolscope::diagnose::why::{Cause, Oom, Request, Why};
 use poolscope::replay::Trust;
 use poolscope::replay::caching::MIB;
 use poolscope::schema::{Event, Kind, Shape};

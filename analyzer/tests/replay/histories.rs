@@ -236,7 +236,7 @@ fn nonsense_in_a_trace_is_survived() {
         );
         poolscope::render::replay::text(&found);
         let why =
-            poolscope::analysis::why::Why::of(&trace, &Default::default(), &Default::default())
+            poolscope::diagnose::why::Why::of(&trace, &Default::default(), &Default::default())
                 .unwrap();
         poolscope::render::why::text(&why);
     }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use poolscope::analysis::why::{Parts, Request as Query, Why};
+use poolscope::diagnose::why::{Parts, Request as Query, Why};
 use poolscope::replay::caching::{Caching, DriverCall, MIB, TieBreak};
 use poolscope::replay::policy::{Device, Lane, Policy, Request};
 use poolscope::replay::{Comparison, Question};

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::process::Command;
 
-use poolscope::analysis::why::{Cause, Request};
+use poolscope::diagnose::why::{Cause, Request};
 use poolscope::replay::caching::MIB;
 use poolscope::schema::note::{Ending, Frame, FrameRef, Pool, Process, Sample, Stack, StackMode};
 use poolscope::schema::{Body, Event, Kind, Note, PoolId, Shape, StackId, Totals, TraceWriter};

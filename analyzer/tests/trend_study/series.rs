@@ -18,7 +18,7 @@ impl Random {
         (((mixed ^ mixed >> 31) >> 11) as f64 + 0.5) / (1u64 << 53) as f64
     }
 
-    fn between(&mut self, low: f64, high: f64) -> f64 {
+    pub fn between(&mut self, low: f64, high: f64) -> f64 {
         low + (high - low) * self.unit()
     }
 
@@ -45,7 +45,7 @@ const fn background(name: &'static str, parts: &'static [Part]) -> Background {
 }
 
 /// The shapes on which the rule's constants were chosen, with other seeds.
-pub const TUNED_ON: [Background; 9] = [
+pub const TUNED_ON: [Background; 11] = [
     background("flat", &[white]),
     background("warm-up", &[white, warm_up]),
     background("growth that levels off", &[white, ramp]),
@@ -55,6 +55,8 @@ pub const TUNED_ON: [Background; 9] = [
     background("spikes", &[white, spikes]),
     background("correlated noise", &[correlated]),
     background("warm-up, step and spikes", &[white, warm_up, step, spikes]),
+    background("sawtooth of any period", &[white, sawtooth_of_any_period]),
+    background("sawtooth of nearly whole period", &[white, sawtooth_of_nearly_whole_period]),
 ];
 
 /// Shapes that played no part in choosing the constants.
@@ -111,6 +113,22 @@ fn ramp(random: &mut Random) -> Vec<f64> {
 fn sawtooth(random: &mut Random) -> Vec<f64> {
     let (height, period) = (random.scaled(3.0, 50.0), random.scaled(5.0, 80.0).round());
     let phase = random.between(0.0, period).floor();
+    each(|at| height * ((at + phase) % period) / period)
+}
+
+fn sawtooth_of_any_period(random: &mut Random) -> Vec<f64> {
+    let period = random.scaled(5.0, 80.0);
+    teeth_of(period, random)
+}
+
+/// Its points slide along the teeth by less than two points over the whole series.
+fn sawtooth_of_nearly_whole_period(random: &mut Random) -> Vec<f64> {
+    let period = random.scaled(5.0, 80.0).round();
+    teeth_of(period * (1.0 + random.between(-2.0, 2.0) / POINTS as f64), random)
+}
+
+fn teeth_of(period: f64, random: &mut Random) -> Vec<f64> {
+    let (height, phase) = (random.scaled(3.0, 50.0), random.between(0.0, period));
     each(|at| height * ((at + phase) % period) / period)
 }
 

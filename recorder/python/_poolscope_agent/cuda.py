@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import inspect
 import os
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from . import errors, native
+from . import errors, identity, native
 from .native import Flag, Signal
 
 # Another thread can allocate while a snapshot is taken, which makes that one stale.
@@ -17,12 +18,15 @@ CONF = "PYTORCH_CUDA_ALLOC_CONF"
 FRACTION = "per_process_memory_fraction"
 
 _is_observing = False
+# By device, the share that it might take at its last failure.
+_fractions: dict[int, float] = {}
 
 
-def attach(torch: Any) -> None:
+def attach(torch: Any, at_failure: Callable[[], None]) -> None:
     def guarded() -> None:
         try:
-            prepare(torch)
+            prepare(torch, at_failure)
+            identity.state_gpus(torch)
         except Exception as error:
             native.warn(f"the GPU's segments will not be recorded: {error!r}")
 
@@ -30,7 +34,7 @@ def attach(torch: Any) -> None:
     torch.cuda._lazy_call(guarded)
 
 
-def prepare(torch: Any) -> None:
+def prepare(torch: Any, at_failure: Callable[[], None]) -> None:
     global _is_observing
     backend = torch.cuda.get_allocator_backend()
     if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") not in ("", "0"):
@@ -41,6 +45,7 @@ def prepare(torch: Any) -> None:
     if not _is_observing:
         _is_observing = True
         torch._C._cuda_attach_out_of_memory_observer(partial(observe_failure, torch))
+        torch._C._cuda_attach_out_of_memory_observer(lambda *_: at_failure())
         errors.before_end.append(partial(check_reports, torch))
     names_pools = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 10)
     if native.signal(Signal.WANTED) == EXACT and not native.signal(Signal.TRACK, names_pools):
@@ -51,8 +56,12 @@ def prepare(torch: Any) -> None:
 
 
 def check_reports(torch: Any) -> None:
+    snapshot = None
     for device in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
-        if not native.signal(Signal.GPU_EVENTS, device) and torch.cuda.max_memory_allocated(device):
+        if native.signal(Signal.GPU_EVENTS, device):
+            snapshot = snapshot or snapshot_of(torch)
+            write_settings(device, snapshot)
+        elif torch.cuda.max_memory_allocated(device):
             native.warn(
                 f"THE TENSORS OF gpu:{device} WERE NOT RECORDED: PyTorch did not report them"
             )
@@ -69,7 +78,9 @@ def observe_failure(torch: Any, device: int, _size: int, limit_bytes: int, _free
         native.warn(f"the segments of gpu:{device} were not saved at its failure: {error!r}")
 
 
-def write_snapshot(torch: Any, device: int, is_opening: bool = False, fraction: float = 1) -> None:
+def write_snapshot(
+    torch: Any, device: int, is_opening: bool = False, fraction: float | None = None
+) -> None:
     pool = native.call("gpu", device, False, 0)
     for _ in range(SNAPSHOT_TRIES):
         events = native.signal(Signal.GPU_EVENTS, device)
@@ -83,16 +94,31 @@ def write_snapshot(torch: Any, device: int, is_opening: bool = False, fraction: 
         native.warn(
             f"the segments of gpu:{device} were not saved: other threads kept changing them"
         )
-    conf = snapshot.get("allocator_settings", {}).get(CONF, "")
-    settings = {CONF: conf}
+    write_settings(device, snapshot, fraction)
+
+
+def write_settings(device: int, snapshot: Any, fraction: float | None = None) -> None:
+    """The allocator is asked, because it may have ignored a variable or got new settings."""
+    if fraction is not None:
+        _fractions[device] = fraction
+    fraction = _fractions.get(device, 1)
+    stated, settings = snapshot.get("allocator_settings", {}), {}
+    conf = stated.get(CONF, "")
+    if CONF in stated:
+        settings[CONF] = conf
     if fraction < 1:
+        conf = settings.get(CONF, os.environ.get(CONF, ""))
         settings[CONF] = f"{conf},{FRACTION}:{fraction:.12g}".lstrip(",")
-        settings[f"set_{FRACTION}"] = "" if FRACTION in conf else f"{fraction:.12g}"
-    if any(segment.get("is_expandable") for segment in segments):
+        if FRACTION not in conf:
+            settings[f"set_{FRACTION}"] = f"{fraction:.12g}"
+    segments = [segment for segment in snapshot["segments"] if segment["device"] == device]
+    if stated.get("expandable_segments") or any(own.get("is_expandable") for own in segments):
         settings["expandable_segments"] = "True"
+    elif "expandable_segments" in stated:
+        settings["expandable_segments"] = "False"
+    pool = native.call("gpu", device, False, 0)
     for key, value in settings.items():
-        if value:
-            native.call("setting", pool, native.text(key), native.text(value))
+        native.call("setting", pool, native.text(key), native.text(value))
 
 
 def snapshot_of(torch: Any) -> Any:

@@ -59,12 +59,25 @@ def passes(error: BaseException, span: int = 0) -> None:
 def report(error: BaseException) -> None:
     global _reported
     _reported = (id(error), type(error))
-    span = span_of(error) or 0
+    native.note(Note.ERROR, type(error).__name__, message_of(error), span_of(error) or 0)
+
+
+def message_of(error: BaseException) -> str:
     try:
-        message = str(error)
+        return str(error)
     except Exception:
-        message = ""
-    native.note(Note.ERROR, type(error).__name__, message, span)
+        return ""
+
+
+def exit_code(status: object) -> int:
+    """The code with which `sys.exit(status)` ends a process."""
+    return status & 0xFF if isinstance(status, int) else int(status is not None)
+
+
+def report_exit(error: BaseException, code: int) -> None:
+    """The exit may yet be caught, so the error counts only if the process ends with `code`."""
+    number = ((span_of(error) or 0) << 8 | code) % 2**64
+    native.note(Note.EXIT_ERROR, type(error).__name__, message_of(error), number)
 
 
 def finish() -> None:
@@ -94,10 +107,10 @@ def watch() -> None:
 
     @functools.wraps(leave)
     def giving_up(status: Any = None, /) -> NoReturn:
-        # So a launcher that catches everything, as `torch.multiprocessing.spawn` does, ends.
+        # A launcher that catches everything, as `torch.multiprocessing.spawn` does, ends this way.
         error = sys.exc_info()[1]
-        if isinstance(error, Exception) and status not in (None, 0) and not is_interactive():
-            report(error)
+        if isinstance(error, Exception) and exit_code(status) and not is_interactive():
+            report_exit(error, exit_code(status))
         del error
         leave(status)
 

@@ -22,6 +22,7 @@ class Note(IntEnum):
     END = 4
     LABEL = 5
     ERROR = 6
+    EXIT_ERROR = 7
 
 
 class Signal(IntEnum):
@@ -49,6 +50,25 @@ class Signal(IntEnum):
     WATCH_END = 12
     """With 1, promises the same with 0 before the interpreter ends."""
     EXIT = 13
+    MODULE_ENTRY = 14
+    """The number is the address of the code whose first argument is each module that is called."""
+    FOLLOW_PINNED = 15
+
+
+class Detail(IntEnum):
+    RANK = 0
+    VERSION = 1
+    VARIABLE = 2
+    GPU = 3
+    """The name is the GPU's number, and the value its UUID."""
+
+
+class Role(IntEnum):
+    PARAMETERS = 0
+    GRADIENTS = 1
+    OPTIMIZER = 2
+    ACTIVATIONS = 3
+    INPUTS = 5
 
 
 class Flag(IntEnum):
@@ -84,10 +104,13 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "stop": (None, Receiver),
     "signal": (c_uint64, c_uint32, c_uint64),
     "remark": (None, Text),
+    "detail": (None, c_uint32, Text, Text),
     "gpu": (c_uint32, c_uint32, c_bool, c_uint64),
     "setting": (None, c_uint8, Text, Text),
     "paddle_row": (None, c_uint8, c_void_p),
     "listing": (None, c_uint8, c_bool, c_void_p, c_size_t),
+    "modules": (None, c_char_p, c_size_t),
+    "tensors": (None, c_uint32, c_char_p, c_size_t),
 }
 
 table: Table | None = None
@@ -103,7 +126,9 @@ def find() -> bool:
         if hasattr(process, "poolscope_v1_signal"):
             for name, (result, *arguments) in SIGNATURES.items():
                 prototype = ctypes.PYFUNCTYPE(result, *arguments)
-                _functions[name] = prototype((f"poolscope_v1_{name}", process))
+                # The library of an earlier release lacks some.
+                if hasattr(process, f"poolscope_v1_{name}"):
+                    _functions[name] = prototype((f"poolscope_v1_{name}", process))
             table = Table.in_dll(process, "poolscope_v1")
     return table is not None
 
@@ -117,11 +142,21 @@ def load(path: str) -> None:
 
 
 def call(name: str, *arguments: object) -> int:
-    return (_functions[name](*arguments) or 0) if table else 0
+    return (_functions[name](*arguments) or 0) if name in _functions else 0
+
+
+def send(name: str, lines: str, *arguments: object) -> None:
+    """Calls a function whose last arguments are a text and its length."""
+    encoded = lines.encode(errors="replace")
+    call(name, *arguments, encoded, len(encoded))
 
 
 def signal(which: Signal, number: int = 0) -> int:
     return _functions["signal"](which, number) if table else 0
+
+
+def detail(kind: Detail, name: str, value: str) -> None:
+    call("detail", kind, text(name), text(value))
 
 
 def is_recording() -> bool:

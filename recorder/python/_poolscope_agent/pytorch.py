@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
-from . import cuda, errors, native
-from .native import Signal
+from . import compiler, cuda, errors, identity, native
+from .compiler import hidden, uncompiled
+from .native import Detail, Signal
+from .roles import Surveyor
 
-_is_hooked = False
+STOP_VARIABLE = "POOLSCOPE_STOP_AFTER_STEPS"
+"""`poolscope fit` sets this, because it needs only the first few steps of a job."""
+
+_surveyor: Surveyor | None = None
 # The backward passes under way. Checkpointing runs one inside another.
 _depth = 0
 # The optimizers that have stepped since the last of them.
@@ -19,17 +24,27 @@ _stepped: set[int] = set()
 
 
 def attach() -> None:
-    global _is_hooked
+    global _surveyor
     torch: Any = sys.modules["torch"]
-    if not _is_hooked:
-        _is_hooked = True
-        native.signal(Signal.MODULE_CALL, id(torch.nn.Module._call_impl.__code__))
-        watch_backward(torch)
-        watch_optimizers(torch)
+    if _surveyor is None:
+        _surveyor = Surveyor(torch)
+        module = torch.nn.Module
+        native.signal(Signal.MODULE_CALL, id(module._call_impl.__code__))
+        entry = getattr(module, "_wrapped_call_impl", module._call_impl)
+        native.signal(Signal.MODULE_ENTRY, id(entry.__code__))
+        native.signal(Signal.FOLLOW_PINNED)
+        watch_backward(torch, _surveyor)
+        watch_optimizers(torch, _surveyor)
+        _surveyor.watch()
+        identity.watch_rank()
+        errors.before_end.append(_surveyor.at_failure)
     if not native.signal(Signal.SETUP):
         return
+    native.detail(Detail.VERSION, "pytorch", str(torch.__version__))
+    identity.state_rank()
     if is_reporting(torch):
-        cuda.attach(torch)
+        _surveyor.begin_trace()
+        cuda.attach(torch, hidden(torch, _surveyor.at_failure))
     elif not native.came_after_torch:
         native.warn(
             "NO TENSORS ARE BEING RECORDED: this build of PyTorch does not report to a preloaded"
@@ -52,21 +67,11 @@ def is_reporting(torch: Any) -> bool:
     return events > 0
 
 
-def uncompiled(torch: Any, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keeps `torch.compile` from taking a function for part of the model."""
-    frames = torch._C._dynamo.eval_frame
-    if hasattr(frames, "skip_code"):
-        frames.skip_code(function.__code__)
-    elif hasattr(frames, "set_code_exec_strategy"):
-        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, default))
-    return function
-
-
-def watch_backward(torch: Any) -> None:
+def watch_backward(torch: Any, surveyor: Surveyor) -> None:
     # From 2.3, `backward` and `grad` both go through one function.
     name = "_engine_run_backward" if hasattr(torch.autograd, "_engine_run_backward") else "backward"
     original = getattr(torch.autograd, name)
+    before, after = hidden(torch, surveyor.before_backward), hidden(torch, surveyor.after_backward)
 
     @functools.wraps(original)
     def backward(*arguments: Any, **options: Any) -> Any:
@@ -78,6 +83,7 @@ def watch_backward(torch: Any) -> None:
                 errors.forget()
                 if trains:
                     _stepped.clear()
+                    before(arguments[:1])
                 native.signal(Signal.BACKWARD_BEGINS, trains)
             return original(*arguments, **options)
         except BaseException as error:
@@ -88,6 +94,8 @@ def watch_backward(torch: Any) -> None:
             _depth -= 1
             if is_outermost:
                 native.signal(Signal.BACKWARD_ENDS, trains)
+                if trains:
+                    after()
                 # Optimizers that step inside the pass, each for one parameter, make one step.
                 if _stepped and trains:
                     native.signal(Signal.OPTIMIZER_ENDS)
@@ -104,19 +112,27 @@ def watch_backward(torch: Any) -> None:
     setattr(torch.autograd, name, backward)
 
 
-def watch_optimizers(torch: Any) -> None:
+def watch_optimizers(torch: Any, surveyor: Surveyor) -> None:
     # A compiled `step` takes its hooks into the graph, where these must leave nothing.
-    is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+    is_compiling = compiler.is_compiling(torch)
+    survey = hidden(torch, surveyor.after_optimizer)
+    wanted_steps = os.environ.get(STOP_VARIABLE, "")
+    steps_left = int(wanted_steps) if wanted_steps.isdecimal() else -1
 
     def before(optimizer: object, *_: object) -> None:
         if not is_compiling() and not _depth:
             native.signal(Signal.OPTIMIZER_BEGINS, id(optimizer) in _stepped)
 
     def after(optimizer: object, *_: object) -> None:
+        nonlocal steps_left
         if not is_compiling():
+            steps_left -= not _stepped
             _stepped.add(id(optimizer))
             if not _depth:
                 native.signal(Signal.OPTIMIZER_ENDS)
+                survey()
+                if steps_left == 0:
+                    raise SystemExit(0)
 
     optimizers: Any = importlib.import_module("torch.optim.optimizer")
     optimizers.register_optimizer_step_pre_hook(uncompiled(torch, before))

@@ -19,15 +19,19 @@ from ._pool import Pool
 from ._probe import probe
 from ._recording import Recording, is_recording, record, start, stop
 from ._spans import Span, label, mark, phase, step
-from ._views import Chart, Summary, plot, summary
+from ._views import Chart, Check, Report, Summary, check, fit, plot, summary, top, trend, why
 
 __all__ = [
     "Chart",
+    "Check",
     "Error",
     "Pool",
     "Recording",
+    "Report",
     "Span",
     "Summary",
+    "check",
+    "fit",
     "is_recording",
     "label",
     "mark",
@@ -40,6 +44,9 @@ __all__ = [
     "step",
     "stop",
     "summary",
+    "top",
+    "trend",
+    "why",
 ]
 
 _library.prepare()

@@ -30,10 +30,12 @@ def executable() -> str:
 
 
 def flags(options: Mapping[str, object]) -> list[str]:
-    """`max_size="1GiB"` as `--max-size=1GiB`. True is a switch; None and False are left out."""
+    """`max_size="1GiB"` as `--max-size=1GiB`. True is a switch, None and False are left out, and a
+    list repeats its flag."""
     return [
         f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
-        for name, value in options.items()
+        for name, given in options.items()
+        for value in (given if isinstance(given, list | tuple | range) else [given])
         if value is not None and value is not False
     ]
 
@@ -45,8 +47,8 @@ def run(*arguments: str, given: bytes = b"", shows_remarks: bool = True) -> byte
         [executable(), *arguments], input=given, capture_output=True, env=environment
     )
     remarks = done.stderr.decode(errors="replace").strip()
-    # 3 is a result from a damaged trace, whose remarks name what is missing.
-    if done.returncode not in (0, 3):
+    # 1 is a check that failed, and 3 a result from a damaged trace. The report says so.
+    if done.returncode not in (0, 3) and (done.returncode, arguments[0]) != (1, "check"):
         raise Error(remarks.removeprefix("error: ") or f"poolscope ended with {done.returncode}")
     if remarks and shows_remarks:
         print(remarks, file=sys.stderr)

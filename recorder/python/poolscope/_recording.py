@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 from collections.abc import Mapping
@@ -53,6 +54,9 @@ class Recording:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        if isinstance(error, SystemExit) and errors.exit_code(error.code):
+            # The trace ends before the process does, so it cannot wait to see the exit code.
+            error = error.__context__
         # In an outer recording the exception may yet be caught.
         if isinstance(error, Exception | KeyboardInterrupt) and self._replaced is not None:
             errors.report(error)
@@ -70,12 +74,15 @@ def record(
     *,
     stacks: Literal["off", "sampled", "all"] = "sampled",
     pools: Literal["auto", "tensors", "none"] = "auto",
+    heap: Literal["light"] | None = None,
+    heap_interval: int | str | None = None,
     exact: bool = False,
     max_size: int | str | None = None,
     labels: Mapping[str, object] | None = None,
 ) -> Recording:
     """Starts recording PyTorch's tensors and the program's own pools, with the options of
-    `poolscope record`. Only that command can also record this process's malloc heap.
+    `poolscope record`. With `heap="light"` it also samples malloc from now on, and records the
+    mappings. Only that command can record an exact heap.
 
     If a recording is on already, it takes the labels, and the other options are not used.
     """
@@ -84,17 +91,26 @@ def record(
         for key, value in (labels or {}).items():
             label(key, value)
         return Recording(Path(os.environ.get("POOLSCOPE_DIR", ".")), None)
-    if "heap" in pools:
-        raise Error("the heap is recorded only from the start: use `poolscope record -- COMMAND`")
+    if "heap" in pools or heap not in (None, "light"):
+        raise Error(
+            "an exact heap is recorded only from the start: use `poolscope record -- COMMAND`,"
+            ' or give heap="light"'
+        )
     _library.load()
     options = {"stacks": stacks, "pools": pools, "exact": exact, "max_size": max_size}
     arguments = flags({"output": directory and os.fspath(directory), **options})
+    arguments += flags({"heap": heap, "heap_interval": heap_interval})
     arguments += [f"--label={key}={value}" for key, value in (labels or {}).items()]
     variables = json.loads(run("env", "--json", "--this-host", *arguments, shows_remarks=False))
     replaced = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     if code := native.call("start"):
         _restore(replaced)
+        if heap and code == errno.ENOTSUP:
+            raise Error(
+                "a light heap can begin here only with glibc's own malloc on x86-64:"
+                " use `poolscope record --heap light -- COMMAND`"
+            )
         raise Error(f"cannot record in {variables['POOLSCOPE_DIR']}: {os.strerror(code)}")
     latest = Recording(Path(variables["POOLSCOPE_DIR"]), replaced)
     agent.attach()

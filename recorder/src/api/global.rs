@@ -11,7 +11,8 @@ use poolscope_schema::PoolId;
 
 use super::table;
 use crate::sys::thread::Entered;
-use crate::writer::heap::{self, Block, RESERVE};
+use crate::writer::heap::Block;
+use crate::writer::heap_state::{IS_WRAPPED, RESERVE};
 use crate::writer::{current, pools};
 
 /// Wraps an allocator so that a recording holds its events, as the pool `heap`.
@@ -69,11 +70,11 @@ impl<A: GlobalAlloc> Recorded<A> {
     #[cold]
     fn decide(&self) -> Option<PoolId> {
         let role = if table::is_own() {
-            heap::IS_WRAPPED.store(true, Relaxed);
+            IS_WRAPPED.store(true, Relaxed);
             // A recording that began before the first allocation has not heard of the heap.
             current::open_session().into_iter().for_each(|session| {
                 let _thread = Entered::new();
-                heap::begin(session);
+                current::declare_heap(session);
             });
             WRITING
         } else if self.uses_malloc() {

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use poolscope_schema::note::Ending;
 
-use super::table;
-use crate::Options;
+use super::{spans, table};
+use crate::options::Options;
 use crate::sys::thread::Entered;
 use crate::writer::current;
 
@@ -22,7 +22,7 @@ pub fn start(mut options: Options) -> io::Result<Recording> {
         _ => false,
     };
     if !owns_trace {
-        options.labels.iter().for_each(|(key, value)| super::label(key, value));
+        options.labels.iter().for_each(|(key, value)| spans::label(key, value));
     }
     Ok(Recording { owns_trace })
 }

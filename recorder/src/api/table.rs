@@ -6,14 +6,16 @@ use std::borrow::Cow;
 use std::ffi::{c_int, c_void};
 use std::marker::PhantomData;
 
+use poolscope_schema::fact::ExitError;
 use poolscope_schema::spool::RawEvent;
-use poolscope_schema::{Body, Flags, Kind, PoolId, Shape};
+use poolscope_schema::{Body, Fact, Flags, Kind, PoolId, Shape};
 
-use super::Event;
-use crate::Pools;
+use super::event::Event;
+use crate::options::Pools;
 use crate::sys::thread::Entered;
 use crate::sys::{self, Published};
 use crate::writer::heap::{Block, Heap};
+use crate::writer::light::{self, Light};
 use crate::writer::{current, identity, pools, spans};
 
 /// Longer names and messages are cut.
@@ -51,6 +53,8 @@ pub mod note_kind {
     pub const END: u32 = 4;
     pub const LABEL: u32 = 5;
     pub const ERROR: u32 = 6;
+    /// Only the Python agent writes this. Its number is a span's id, and below that an exit code.
+    pub const EXIT_ERROR: u32 = 7;
 }
 
 #[cfg_attr(feature = "preload", unsafe(export_name = "poolscope_v1"))]
@@ -75,7 +79,10 @@ pub fn get() -> &'static Table {
 
 #[cold]
 fn find() -> &'static Table {
-    let found = sys::unnoticed(|| sys::find_symbol(c"poolscope_v1")).cast::<Table>();
+    // Every call of the API comes through here before it can open a trace.
+    #[cfg(feature = "sealer")]
+    current::START_SEALER_THREAD.set(Some(&(crate::sealer::start_thread as current::StartSealer)));
+    let found = sys::preserving_errno(|| sys::find_symbol(c"poolscope_v1")).cast::<Table>();
     // SAFETY: the symbol's name promises this layout, as far as the size in its first field.
     let found = unsafe {
         (!found.is_null() && *found.cast::<usize>() >= size_of::<Table>()).then(|| &*found)
@@ -123,7 +130,7 @@ extern "C" fn pool(name: Text, flags: u32) -> u32 {
     /// The pool had events before its owner found this table.
     const HAS_HISTORY: u32 = 2;
     let _thread = Entered::new();
-    let pool = sys::unnoticed(|| pools::named(&name.read(), flags & OWN_TOTALS != 0));
+    let pool = sys::preserving_errno(|| pools::named(&name.read(), flags & OWN_TOTALS != 0));
     if flags & HAS_HISTORY != 0 {
         pools::note_history(pool);
     }
@@ -164,7 +171,7 @@ extern "C" fn event(pool: u32, event: Option<&Event>) {
 extern "C" fn note(kind: u32, first: Text, second: Text, number: u64) -> u64 {
     let Some(thread) = Entered::new() else { return 0 };
     let Some(session) = current::session(&thread) else { return 0 };
-    sys::unnoticed(|| {
+    sys::preserving_errno(|| {
         let body = match kind {
             note_kind::MARK => Body::Mark { name: first.clipped() },
             note_kind::PHASE | note_kind::THREAD_PHASE => {
@@ -182,6 +189,13 @@ extern "C" fn note(kind: u32, first: Text, second: Text, number: u64) -> u64 {
                 message: second.clipped(),
                 span: (number != 0).then(|| spans::id_of(number)),
             },
+            note_kind::EXIT_ERROR => {
+                let (type_name, message) = (first.clipped(), second.clipped());
+                let span = Some(number >> 8).filter(|&span| span != 0);
+                let error = ExitError { code: number as u8, type_name, message, span };
+                session.fact(Some(&thread), Fact::ExitError(error));
+                return 0;
+            }
             _ => return 0,
         };
         session.note(Some(&thread), body);
@@ -195,7 +209,29 @@ extern "C" fn last_block() -> usize {
 
 extern "C" fn heap_event(pool: u8, is_free: bool, address: u64, bytes: u64) {
     let Some(thread) = Entered::new() else { return };
-    let Some(heap) = Heap::new(&thread, PoolId(pool)) else { return };
+    if light::is_on() {
+        let is_passed_over = match is_free {
+            true => !light::may_hold(address),
+            false => address != 0 && light::passes_over(&thread, bytes),
+        };
+        if is_passed_over {
+            return;
+        }
+    }
+    recorded_heap_event(&thread, PoolId(pool), is_free, Block { address, bytes });
+}
+
+#[inline(never)]
+fn recorded_heap_event(thread: &Entered, pool: PoolId, is_free: bool, block: Block) {
+    let Block { address, bytes } = block;
+    let Some(heap) = Heap::new(thread, pool) else {
+        let Some(heap) = Light::new(thread, pool) else { return };
+        return match address {
+            _ if is_free => _ = heap.freeing(address, Flags::NONE),
+            0 => heap.failed(bytes),
+            _ => _ = heap.allocated(address, bytes, Flags::NONE, || bytes),
+        };
+    };
     heap.session.tick();
     match address {
         _ if is_free => heap.freeing(Block { address, bytes }),
@@ -218,6 +254,10 @@ unsafe extern "C" fn heap_realloc(
         heap.session.tick();
         Some(heap.moving(old))
     });
+    let is_light = moving.is_none() && light::is_on();
+    let sample = Entered::new()
+        .filter(|_| is_light && light::may_hold(old.address))
+        .and_then(|thread| Light::new(&thread, PoolId(pool))?.freeing(old.address, Flags::REALLOC));
     // The call runs outside the recorder, so that pools beneath this allocator are still recorded.
     // SAFETY: the caller's promise.
     let address = unsafe { call(context) };
@@ -227,6 +267,16 @@ unsafe extern "C" fn heap_realloc(
             (heap, _) => {
                 heap.allocated(Block { address, bytes: new_bytes }, new_bytes, Flags::REALLOC)
             }
+        }
+    } else if let Some(thread) = Entered::new().filter(|_| is_light)
+        && (address == 0 || !light::passes_over(&thread, new_bytes))
+        && let Some(heap) = Light::new(&thread, PoolId(pool))
+    {
+        if address == 0 {
+            sample.into_iter().for_each(|sample| heap.add(old.address, sample, Flags::REALLOC));
+            heap.failed(new_bytes);
+        } else {
+            heap.allocated(address, new_bytes, Flags::REALLOC, || new_bytes);
         }
     }
     address

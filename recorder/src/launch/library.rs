@@ -8,10 +8,10 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use crate::options::LIBRARY_PREFIX as PREFIX;
 use crate::sys;
 
-const LIBRARY: &[u8] = include_bytes!(env!("POOLSCOPE_PRELOAD_PATH"));
-const PREFIX: &str = "libpoolscope-";
+pub const LIBRARY: &[u8] = include_bytes!(env!("POOLSCOPE_PRELOAD_PATH"));
 
 /// The library's path: in `preferred` if the loader can use it there, else in a directory of this
 /// user's that everybody can read, since a recorded service may change its user.
@@ -25,10 +25,16 @@ pub fn install(preferred: Option<&Path>) -> io::Result<PathBuf> {
         return install_in(directory);
     }
     let home_cache = std::env::home_dir().map(|home| home.join(".cache"));
-    let parents =
-        [Some(std::env::temp_dir()), Some("/var/tmp".into()), home_cache].into_iter().flatten();
+    let mut parents: Vec<PathBuf> =
+        [Some(std::env::temp_dir()), Some("/var/tmp".into()), home_cache]
+            .into_iter()
+            .flatten()
+            .collect();
+    // Only root can become another user, who must then be able to reach the library.
+    let is_closed = |path: &Path| path.metadata().is_ok_and(|found| found.mode() & 0o001 == 0);
+    parents.sort_by_key(|parent| sys::user_id() == 0 && parent.ancestors().any(is_closed));
     let mut outcome = Err(io::Error::other("no temporary directory allows executable files"));
-    for parent in parents.filter(|parent| is_usable(parent)) {
+    for parent in parents.into_iter().filter(|parent| is_usable(parent)) {
         outcome = own_directory(&parent).and_then(|directory| install_in(&directory));
         if outcome.is_ok() {
             break;
@@ -51,10 +57,14 @@ fn own_directory(parent: &Path) -> io::Result<PathBuf> {
 }
 
 /// Each build has its own name, so that a running job keeps the library that it started with.
-fn install_in(directory: &Path) -> io::Result<PathBuf> {
+pub fn file_name() -> String {
     let mut hasher = DefaultHasher::new();
     hasher.write(LIBRARY);
-    let path = directory.join(format!("{PREFIX}{:016x}.so", hasher.finish()));
+    format!("{PREFIX}{:016x}.so", hasher.finish())
+}
+
+fn install_in(directory: &Path) -> io::Result<PathBuf> {
+    let path = directory.join(file_name());
     if !fs::read(&path).is_ok_and(|bytes| bytes == LIBRARY) {
         let draft = path.with_extension(format!("{:x}", sys::random()));
         let written = fs::write(&draft, LIBRARY)

@@ -6,6 +6,7 @@ use std::ffi::c_int;
 use std::io;
 use std::mem::MaybeUninit;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::{Child, Command, ExitStatus};
 use std::ptr;
 use std::sync::atomic::AtomicU8;
@@ -46,6 +47,24 @@ static NOTE_INHERITED: extern "C" fn() = {
     note
 };
 
+/// Gives the command the standard descriptors and `SIGPIPE` as this process got them.
+pub fn hand_on_inherited(command: &mut Command) {
+    // SAFETY: the closure makes only async-signal-safe calls.
+    unsafe {
+        command.pre_exec(|| {
+            let inherited = INHERITED.load(Relaxed);
+            for descriptor in (0..3).filter(|descriptor| inherited >> descriptor & 1 == 1) {
+                libc::close(descriptor);
+            }
+            libc::signal(
+                libc::SIGPIPE,
+                if inherited & 8 != 0 { libc::SIG_IGN } else { libc::SIG_DFL },
+            );
+            Ok(())
+        });
+    }
+}
+
 fn set_of(signals: impl IntoIterator<Item = c_int>) -> libc::sigset_t {
     let mut set = MaybeUninit::uninit();
     // SAFETY: `sigemptyset` initializes the set.
@@ -65,6 +84,7 @@ pub struct Relay(libc::sigset_t);
 impl Relay {
     /// Call this while the process has one thread.
     pub fn before_spawn(command: &mut Command) -> Relay {
+        hand_on_inherited(command);
         let (blocked, mut mask) = (set_of(RELAYED.into_iter().chain([libc::SIGCHLD])), set_of([]));
         // SAFETY: the sets are initialized, and the closure makes only async-signal-safe calls.
         unsafe {
@@ -72,14 +92,6 @@ impl Relay {
             // An ignored `SIGCHLD` would make the kernel throw the command's status away.
             let on_child = libc::signal(libc::SIGCHLD, libc::SIG_DFL);
             command.pre_exec(move || {
-                let inherited = INHERITED.load(Relaxed);
-                for descriptor in (0..3).filter(|descriptor| inherited >> descriptor & 1 == 1) {
-                    libc::close(descriptor);
-                }
-                libc::signal(
-                    libc::SIGPIPE,
-                    if inherited & 8 != 0 { libc::SIG_IGN } else { libc::SIG_DFL },
-                );
                 libc::signal(libc::SIGCHLD, on_child);
                 libc::pthread_sigmask(libc::SIG_SETMASK, &mask, ptr::null_mut());
                 Ok(())
@@ -90,10 +102,14 @@ impl Relay {
 
     /// Waits for `child`, and passes on the signals that other processes send. Those of the terminal
     /// go to the whole process group, so the child has them already.
-    pub fn until_exit(&self, child: &mut Child) -> io::Result<ExitStatus> {
+    pub fn until_exit(
+        &self,
+        child: &mut Child,
+        has_ended: impl Fn() -> bool,
+    ) -> io::Result<ExitStatus> {
         loop {
-            if let Some(status) = child.try_wait()? {
-                return Ok(status);
+            if has_ended() {
+                return child.wait();
             }
             // SAFETY: `sigwaitinfo` fills the zeroed `info`. The child has not been waited for, so its
             // pid is still its own.
@@ -108,6 +124,32 @@ impl Relay {
                 }
             }
         }
+    }
+}
+
+/// The signals by which a user asks a command to finish. They are held until they are asked for.
+pub struct Interruptions(libc::sigset_t);
+
+impl Interruptions {
+    /// Call this while the process has one thread.
+    pub fn hold() -> Interruptions {
+        // SAFETY: the set is initialized, and `sigaction` only fills the zeroed `hangup`.
+        unsafe {
+            let mut hangup: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(libc::SIGHUP, ptr::null(), &mut hangup);
+            // Under `nohup` it is ignored, and must stay so.
+            let hangup = (hangup.sa_sigaction != libc::SIG_IGN).then_some(libc::SIGHUP);
+            let held = set_of([libc::SIGINT, libc::SIGTERM].into_iter().chain(hangup));
+            libc::pthread_sigmask(libc::SIG_BLOCK, &held, ptr::null_mut());
+            Interruptions(held)
+        }
+    }
+
+    /// True if one has come since the last call.
+    pub fn take(&self) -> bool {
+        let no_wait = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: the call only reads the set and the time.
+        unsafe { libc::sigtimedwait(&self.0, ptr::null_mut(), &no_wait) > 0 }
     }
 }
 
@@ -146,7 +188,10 @@ pub fn become_daemon() {
         while matches!(libc::open(c"/dev/null".as_ptr(), libc::O_RDWR), 0 | 1) {}
         libc::chdir(c"/".as_ptr());
         // A batch process keeps its share of the cores, but does not preempt the thread that wakes it.
-        libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
+        // A hardened systemd unit has a filter that kills whoever asks for that.
+        if libc::prctl(libc::PR_GET_SECCOMP) == 0 || !Path::new("/run/systemd/system").exists() {
+            libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed());
+        }
         for signal in
             [libc::SIGHUP, libc::SIGINT, libc::SIGTERM, libc::SIGUSR1, libc::SIGUSR2, libc::SIGXFSZ]
         {

@@ -1,12 +1,11 @@
-//! The ways to end a process image that run no exit handler. Each hook states the ending first, so
-//! that the sealer can tell it from a kill.
+//! `_exit`, which runs no exit handler. The hook states the ending first, so that the sealer can tell
+//! it from a kill.
 //!
-//! These run in `vfork` children and signal handlers, so the real functions are looked up
-//! beforehand. The variadic `execl` family cannot be wrapped; there the sealer sees the new image.
+//! It runs in `vfork` children and signal handlers, so the real function is looked up beforehand.
 
 #![allow(clippy::missing_safety_doc)]
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -15,56 +14,27 @@ use poolscope_schema::note::Ending;
 use crate::sys;
 use crate::writer::current;
 
-type Strings = *const *const c_char;
+static REAL: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 
-/// Defines hooks that announce an ending, call the real function, and take the announcement back
-/// if that returns.
-macro_rules! hooks {
-    ($($name:ident($($argument:ident: $type:ty),*) => $ending:expr;)*) => {
-        $(mod $name {
-            use super::*;
-
-            static REAL: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
-
-            pub fn real() -> Option<unsafe extern "C" fn($($type),*) -> c_int> {
-                // SAFETY: the name is a C string, and the pointer gets the type that the hook shares
-                // with the function that it stands for.
-                unsafe {
-                    if REAL.load(Relaxed).is_null() {
-                        let name = std::ffi::CStr::from_bytes_with_nul_unchecked(concat!(stringify!($name), "\0").as_bytes());
-                        REAL.store(sys::next_function(name)?, Relaxed);
-                    }
-                    std::mem::transmute(REAL.load(Relaxed))
-                }
-            }
-
-            #[unsafe(no_mangle)]
-            pub unsafe extern "C" fn $name($($argument: $type),*) -> c_int {
-                current::announce(Some($ending));
-                // SAFETY: the caller's arguments go on unchanged.
-                let result = real().map_or(-1, |real| unsafe { real($($argument),*) });
-                current::announce(None);
-                result
-            }
-        })*
-
-        pub fn resolve() {
-            $($name::real();)*
-        }
-    };
+pub fn resolve() {
+    if REAL.load(Relaxed).is_null() {
+        // SAFETY: any function's address can be kept as a plain pointer.
+        REAL.store(unsafe { sys::next_function(c"_exit") }.unwrap_or_default(), Relaxed);
+    }
 }
 
-hooks! {
-    _exit(code: c_int) => Ending::Exited { code: code & 0xff };
-    execve(path: *const c_char, arguments: Strings, environment: Strings) => Ending::Replaced;
-    execv(path: *const c_char, arguments: Strings) => Ending::Replaced;
-    execvp(file: *const c_char, arguments: Strings) => Ending::Replaced;
-    execvpe(file: *const c_char, arguments: Strings, environment: Strings) => Ending::Replaced;
-    fexecve(descriptor: c_int, arguments: Strings, environment: Strings) => Ending::Replaced;
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn _exit(code: c_int) -> ! {
+    current::announce(Some(Ending::Exited { code: code & 0xff }));
+    resolve();
+    // SAFETY: every libc defines the function, and with this type.
+    unsafe {
+        std::mem::transmute::<*mut c_void, extern "C" fn(c_int) -> !>(REAL.load(Relaxed))(code)
+    }
 }
 
 #[unsafe(export_name = "_Exit")]
-pub unsafe extern "C" fn exit_at_once(code: c_int) -> c_int {
+pub unsafe extern "C" fn exit_at_once(code: c_int) -> ! {
     // SAFETY: the two are one function.
-    unsafe { _exit::_exit(code) }
+    unsafe { _exit(code) }
 }

@@ -3,26 +3,29 @@
 //! A commit is notes, a chunk and a progress record, appended together. Only when all of it is in
 //! the file do its slots go back to the writers, so a kill at any instant loses nothing.
 
+use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::{Duration, Instant};
 
 use poolscope_schema::chunk::ChunkEncoder;
+use poolscope_schema::fact::{Cause, Unseen};
 use poolscope_schema::note::Ending;
 use poolscope_schema::record::{self, RecordKind};
-use poolscope_schema::spool::{self, Drain, Progress, Source, Stop, word};
-use poolscope_schema::{Body, Note, NoteEncoder};
+use poolscope_schema::spool::{self, Drain, ExitCensus, Progress, Source, Stop, word};
+use poolscope_schema::{Body, Fact, FactNote, Note, NoteEncoder};
 
 use super::budget::{Refusal, Store, TraceId};
 use super::records;
+use super::resident::{Need, Resident};
 use super::system::{Cgroup, System};
 use super::watch::Watch;
-use crate::ring::Ring;
-use crate::station::{Station, private_file};
-use crate::sys::{self, Mapping};
+use crate::spool::ring::{Ring, Until};
+use crate::spool::{SpoolDir, private_file};
+use crate::sys::{self, Mapping, Status};
 
 /// A quiet process's events reach the trace file at least this often. Until then they are safe in
 /// the spool from anything but the loss of the machine.
@@ -49,6 +52,9 @@ pub struct Job {
     progress: Progress,
     /// Samples and marks. Only the process writes to its ring, so they go straight to the file.
     own_notes: Vec<Note>,
+    own_facts: Vec<FactNote>,
+    /// Facts that hold at a certain position of the ring, until the events before it have their ids.
+    placed_facts: VecDeque<(u64, FactNote)>,
     /// A commit that the file has not taken all of yet.
     unwritten: Vec<u8>,
     /// Why it did not, for the gap that may follow.
@@ -57,8 +63,14 @@ pub struct Job {
     has_more: bool,
     watch: Watch,
     cgroup: Option<Cgroup>,
+    pub resident: Resident,
+    /// The name of the trace that the process was forked from, if any.
+    forked_from: PathBuf,
     ending: Option<Ending>,
     is_closing: bool,
+    /// The process is unrecorded, and the trace has only what can be seen from outside.
+    is_of_stray: bool,
+    has_named_gpus: bool,
 }
 
 /// True if `path` is a spool whose header is complete.
@@ -74,7 +86,7 @@ fn ring(spool: &Mapping) -> io::Result<Ring<'_>> {
 
 impl Job {
     /// Takes on a spool, where an earlier sealer left off if there was one.
-    pub fn adopt(spool_path: PathBuf, station: &Station, store: &mut Store) -> io::Result<Job> {
+    pub fn adopt(spool_path: PathBuf, spool_dir: &SpoolDir, store: &mut Store) -> io::Result<Job> {
         let file = private_file().open(&spool_path)?;
         let spool_bytes = file.metadata()?.len();
         let invalid = || io::Error::from(io::ErrorKind::InvalidData);
@@ -85,7 +97,7 @@ impl Job {
         spool.keep_from_children();
         spool.touch_pages_singly();
         let ring = ring(&spool)?;
-        let trace_path = station
+        let trace_path = spool_dir
             .trace_directory
             .join(spool_path.file_name().unwrap_or_default())
             .with_extension("pscope");
@@ -123,6 +135,8 @@ impl Job {
             spool_path,
             progress: drain.progress(),
             own_notes: Vec::new(),
+            own_facts: Vec::new(),
+            placed_facts: VecDeque::new(),
             drain,
             unwritten: Vec::new(),
             refusal: None,
@@ -130,8 +144,12 @@ impl Job {
             has_more: false,
             watch,
             cgroup: None,
+            resident: Resident::default(),
+            forked_from: process.forked_from.into(),
             ending: has_end.then_some(Ending::Stopped),
             is_closing: has_end,
+            is_of_stray: false,
+            has_named_gpus: false,
         })
     }
 
@@ -168,7 +186,7 @@ impl Job {
         self.has_more
     }
 
-    fn now_us(&self) -> u64 {
+    pub fn now_us(&self) -> u64 {
         sys::monotonic_us().saturating_sub(self.watch.start_us)
     }
 
@@ -181,24 +199,167 @@ impl Job {
         }
     }
 
+    /// The same for a fact, which may also come after the process has ended.
+    pub fn fact(&mut self, fact: Fact) {
+        if self.own_facts.len() < MAX_WAITING_NOTES {
+            self.own_facts.push(FactNote { time_us: Some(self.now_us()), ..FactNote::at(0, fact) });
+        } else {
+            self.spool.words()[word::LOST_NOTES].fetch_add(1, Relaxed);
+        }
+    }
+
+    pub fn mark_as_stray(&mut self, unseen: Option<Unseen>) {
+        self.is_of_stray = true;
+        unseen.into_iter().for_each(|unseen| self.fact(Fact::Unseen(unseen)));
+    }
+
+    /// True if this only watched from outside a process that now has the `later` trace.
+    pub fn gives_way_to(&self, later: &Job) -> bool {
+        self.is_of_stray
+            && !self.has_ended()
+            && self.watch.process() == later.watch.process()
+            && self.watch.start_us < later.watch.start_us
+    }
+
+    pub fn trace(&self) -> TraceId {
+        self.trace
+    }
+
     pub fn sample(&mut self, system: &mut System) {
         if !self.has_ended() && self.watch.is_visible() {
             let cgroup = self.cgroup.get_or_insert_with(|| system.cgroup_of(self.watch.pid));
             let sample = system.sample(self.watch.pid, cgroup);
+            self.resident.note_limit(&sample);
+            if !sample.devices.is_empty() && !std::mem::replace(&mut self.has_named_gpus, true) {
+                system.gpus().into_iter().for_each(|gpu| self.fact(Fact::Gpu(gpu)));
+            }
             self.note(Body::Sample(Box::new(sample)));
+            self.report_peak();
+        }
+    }
+
+    /// The position that the writers have reached.
+    pub fn position(&self) -> u64 {
+        self.spool.words()[word::HEAD].load(Acquire)
+    }
+
+    /// Adds facts that held at `position`, which the sealer has not read past yet.
+    pub fn facts_at(&mut self, position: u64, time_us: u64, facts: impl IntoIterator<Item = Fact>) {
+        /// While a trace cannot be written, this many are kept.
+        const MOST_WAITING: usize = 32;
+        if self.placed_facts.len() < MOST_WAITING {
+            let note =
+                |fact| (position, FactNote { time_us: Some(time_us), ..FactNote::at(0, fact) });
+            self.placed_facts.extend(facts.into_iter().map(note));
+        }
+        self.report_peak();
+    }
+
+    fn stated_peak_bytes(&self) -> u64 {
+        self.spool.words()[word::FINAL_PEAK_BYTES].load(Acquire)
+    }
+
+    /// True if the peak RSS was read as the process ended.
+    pub fn has_stated_peak(&self) -> bool {
+        self.stated_peak_bytes() > 0
+    }
+
+    pub fn peak_bytes(&self) -> u64 {
+        self.resident.peak_bytes().max(self.stated_peak_bytes())
+    }
+
+    fn report_peak(&mut self) {
+        if let Some(mark) = self.resident.news(self.has_ended()) {
+            self.fact(Fact::HighWater(mark));
+        }
+    }
+
+    pub fn was_forked(&self) -> bool {
+        self.forked_from.file_stem().is_some()
+    }
+
+    pub fn was_forked_from(&self, other: &Job) -> bool {
+        !self.has_ended() && self.forked_from.file_stem() == other.spool_path.file_stem()
+    }
+
+    /// True if what `/proc` has just said of the pid was about this process image.
+    pub fn is_same_image(&mut self) -> bool {
+        ring(&self.spool).is_ok_and(|ring| self.watch.is_same_image(&ring, &self.spool_path))
+    }
+
+    /// Reads the RSS if that is due. Returns how many microseconds there are until it is due again.
+    pub fn look_at_rss(&mut self, least_pause_us: u64) -> Option<u64> {
+        if self.has_ended() {
+            return None;
+        }
+        let is_exiting = self.awaits_exit_census();
+        if is_exiting || self.now_us() >= self.resident.next_look_us(least_pause_us) {
+            let status = self.status();
+            self.resident.looked(status, self.now_us());
+            if let Some(status) = status.filter(|_| is_exiting) {
+                self.resident.ended_with(status.peak_rss_bytes, self.now_us());
+                self.spool.words()[word::FINAL_PEAK_BYTES]
+                    .fetch_max(status.peak_rss_bytes, Release);
+            }
+        }
+        Some(self.resident.next_look_us(least_pause_us).saturating_sub(self.now_us()))
+    }
+
+    fn status(&mut self) -> Option<Status> {
+        // In another pid namespace, or under a `/proc` that hides it, the pid is not this process.
+        if self.resident.rss_bytes == 0 && !self.watch.is_visible() {
+            if self.is_same_image() && !std::mem::replace(&mut self.resident.is_closed, true) {
+                self.fact(Fact::Unseen(Unseen::new(
+                    Cause::NoCensus,
+                    "the sealer's /proc does not show the process",
+                )));
+            }
+            return None;
+        }
+        let status = Status::read(&format!("/proc/{}/status", self.watch.pid))?;
+        (status.peak_rss_bytes <= self.resident.peak_bytes() || self.is_same_image())
+            .then_some(status)
+    }
+
+    pub fn awaits_exit_census(&self) -> bool {
+        !self.has_ended()
+            && self.spool.words()[word::EXIT_CENSUS].load(Acquire) == ExitCensus::Asked as u64
+    }
+
+    pub fn answer_exit_census(&self) {
+        let request = &self.spool.words()[word::EXIT_CENSUS];
+        request.store(ExitCensus::Answered as u64, Release);
+        sys::futex_wake(request);
+    }
+
+    pub fn census_need(&self) -> Option<Need> {
+        match self.spool.words()[word::EXIT_CENSUS].load(Acquire) {
+            _ if self.has_ended() => None,
+            0 => self.resident.need(self.now_us(), self.position()),
+            _ => self.awaits_exit_census().then_some(Need::Exit),
         }
     }
 
     /// The process is gone: from now on the job works towards finishing the trace.
     pub fn end(&mut self, ending: Ending, system: &mut System) {
+        let is_outside = self.spool.words()[word::IS_OUTSIDE].load(Relaxed) != 0;
         let mut was_oom_killed = || system.has_new_oom_kill(self.cgroup.as_mut());
         self.ending = Some(match ending {
             Ending::Signalled { signal: signal @ libc::SIGKILL, .. } => {
                 Ending::Signalled { signal, out_of_memory: was_oom_killed() }
             }
-            Ending::Vanished { .. } => Ending::Vanished { out_of_memory: was_oom_killed() },
+            Ending::Vanished { .. } => match was_oom_killed() {
+                // A stray announces no ending, so that this one is no sign of a kill.
+                false if self.is_of_stray || is_outside => Ending::Stopped,
+                out_of_memory => Ending::Vanished { out_of_memory },
+            },
             other => other,
         });
+        if self.has_stated_peak() {
+            let time_us = self.spool.words()[word::FINAL_PEAK_TIME_US].load(Relaxed);
+            self.resident.ended_with(self.stated_peak_bytes(), time_us);
+        }
+        self.report_peak();
     }
 
     /// Makes at most one commit. True once the trace is finished and the spool removed; an error
@@ -210,6 +371,8 @@ impl Job {
         is_apart: bool,
     ) -> io::Result<bool> {
         self.has_more = false;
+        // The spool of `attach` is in memory.
+        let is_apart = is_apart || self.spool.words()[word::ATTACHER].load(Relaxed) != 0;
         if self.unwritten.is_empty() && !self.is_closing {
             self.gather(encoders, if is_apart { COMMIT_INTERVAL_APART } else { COMMIT_INTERVAL })?;
         }
@@ -248,6 +411,15 @@ impl Job {
     fn gather(&mut self, encoders: &mut Encoders, interval: Duration) -> io::Result<()> {
         let (ring, now_us) = (ring(&self.spool)?, Some(self.now_us()));
         let is_dropping = Source::word(&ring, word::DROPPING) != 0;
+        let mut has_placed = false;
+        while let Some((head, fact)) = self.placed_facts.front_mut()
+            && self.drain.read(&Until { ring: &ring, head: *head }, self.ending.is_some())
+                == Stop::CaughtUp
+        {
+            (fact.seq, has_placed) = (self.drain.progress().next_seq, true);
+            encoders.notes.push_fact(fact, &mut self.unwritten)?;
+            self.placed_facts.pop_front();
+        }
         let stop = self.drain.read(&ring, self.ending.is_some());
         let held_slots = self.drain.position().saturating_sub(Source::word(&ring, word::SEALED));
         let is_crowded = held_slots >= ring.capacity() / 8 * 3;
@@ -270,15 +442,18 @@ impl Job {
             || is_crowded
             || self.is_closing
             || (has_news && self.last_commit.elapsed() >= interval);
-        if !is_due && self.own_notes.is_empty() {
+        if !is_due && !has_placed && self.own_notes.is_empty() && self.own_facts.is_empty() {
             return Ok(());
         }
         let (out, progress) = (&mut self.unwritten, self.drain.progress());
         self.own_notes.drain(..).try_for_each(|note| {
             encoders.notes.push(&Note { seq: progress.next_seq, ..note }, out)
         })?;
+        self.own_facts.drain(..).try_for_each(|fact| {
+            encoders.notes.push_fact(&FactNote { seq: progress.next_seq, ..fact }, out)
+        })?;
         if is_due {
-            self.drain.notes().iter().try_for_each(|note| encoders.notes.push(note, out))?;
+            self.drain.push_notes(&mut encoders.notes, out)?;
             encoders.notes.flush(out)?;
             encoders.chunks.append(self.drain.batch(), out)?;
             (self.progress, self.last_commit) = (progress, Instant::now());

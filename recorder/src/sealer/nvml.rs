@@ -7,6 +7,7 @@ use std::ffi::{CStr, c_int, c_uint, c_void};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
+use poolscope_schema::fact::Gpu;
 use poolscope_schema::note::DeviceSample;
 
 use crate::sys;
@@ -15,16 +16,24 @@ type Handle = *mut c_void;
 
 /// The latest figures. A thread of their own fetches them, because the driver can take seconds to
 /// answer, and writers would wait for the sealer meanwhile.
-pub type Latest = Arc<Mutex<Vec<DeviceSample>>>;
+pub type Latest = Arc<Mutex<Figures>>;
+
+#[derive(Default)]
+pub struct Figures {
+    pub samples: Vec<DeviceSample>,
+    /// Which GPU has each of the samples' numbers.
+    pub gpus: Vec<Gpu>,
+}
 
 pub fn follow(interval: Duration) -> Latest {
     let latest = Latest::default();
     let shared = latest.clone();
     let _ = sys::spawn::thread(move || {
         let Some(devices) = Devices::load() else { return };
+        shared.lock().unwrap_or_else(PoisonError::into_inner).gpus.clone_from(&devices.gpus);
         loop {
-            let sample = devices.sample();
-            *shared.lock().unwrap_or_else(PoisonError::into_inner) = sample;
+            let samples = devices.sample();
+            shared.lock().unwrap_or_else(PoisonError::into_inner).samples = samples;
             std::thread::sleep(interval);
         }
     });
@@ -33,6 +42,7 @@ pub fn follow(interval: Duration) -> Latest {
 
 struct Devices {
     handles: Vec<(u32, Handle)>,
+    gpus: Vec<Gpu>,
     /// Fills in total, free and used bytes.
     memory_info: unsafe extern "C" fn(Handle, *mut [u64; 3]) -> c_int,
 }
@@ -51,6 +61,8 @@ impl Devices {
                 std::mem::transmute(find(c"nvmlDeviceGetHandleByIndex_v2")?);
             let memory_info: unsafe extern "C" fn(Handle, *mut [u64; 3]) -> c_int =
                 std::mem::transmute(find(c"nvmlDeviceGetMemoryInfo")?);
+            let get_uuid: Option<unsafe extern "C" fn(Handle, *mut u8, c_uint) -> c_int> =
+                std::mem::transmute(find(c"nvmlDeviceGetUUID"));
             if initialize() != 0 {
                 return None;
             }
@@ -59,7 +71,15 @@ impl Devices {
                 let mut handle = std::ptr::null_mut();
                 (get_handle(index, &mut handle) == 0).then_some((index, handle))
             };
-            Some(Devices { handles: (0..64).filter_map(handle).collect(), memory_info })
+            let handles: Vec<(u32, Handle)> = (0..64).filter_map(handle).collect();
+            let identify = |&(index, handle): &(u32, Handle)| {
+                let mut uuid = [0; 96];
+                (get_uuid?(handle, uuid.as_mut_ptr(), uuid.len() as c_uint) == 0).then_some(())?;
+                let id = Gpu::id_of(CStr::from_bytes_until_nul(&uuid).ok()?.to_str().ok()?)?;
+                Some(Gpu { is_sampled: true, index, id })
+            };
+            let gpus = handles.iter().filter_map(identify).collect();
+            Some(Devices { handles, gpus, memory_info })
         }
     }
 

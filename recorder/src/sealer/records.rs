@@ -10,7 +10,7 @@ use poolscope_schema::note::Process;
 use poolscope_schema::record::{FILE_HEADER_BYTES, Header, RECORD_HEADER_BYTES, RecordKind};
 use poolscope_schema::{Body, decode_notes};
 
-use crate::station::name_part;
+use crate::spool::name_part;
 use crate::sys;
 
 pub struct Record {

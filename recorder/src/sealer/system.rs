@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use poolscope_schema::fact::Gpu;
 use poolscope_schema::note::Sample;
 
 use super::nvml;
@@ -105,6 +106,11 @@ impl System {
         Sample { rss_bytes, cgroup_used_bytes, cgroup_limit_bytes, ..shared }
     }
 
+    /// Which GPUs the samples are of. It is empty until a sample has some.
+    pub fn gpus(&self) -> Vec<Gpu> {
+        self.devices.lock().map(|devices| devices.gpus.clone()).unwrap_or_default()
+    }
+
     fn sample_machine(&self) -> Sample {
         let text = self.read("proc/meminfo");
         let [total, available] =
@@ -115,7 +121,7 @@ impl System {
             machine_used_bytes: total
                 .zip(available)
                 .map(|(total, available)| total.saturating_sub(available)),
-            devices: self.devices.lock().map(|devices| devices.clone()).unwrap_or_default(),
+            devices: self.devices.lock().map(|devices| devices.samples.clone()).unwrap_or_default(),
             ..Default::default()
         }
     }
@@ -171,10 +177,21 @@ impl Cgroup {
         let tightest =
             limits.filter(|(_, bytes)| *bytes < NO_LIMIT).min_by_key(|(_, bytes)| *bytes);
         let directory = tightest.map(|(directory, _)| directory).or(self.directories.first());
-        (
-            directory.and_then(|directory| number(&directory.join(used))),
-            tightest.map(|(_, bytes)| bytes),
-        )
+        let used = |directory: &PathBuf| {
+            Some(number(&directory.join(used))?.saturating_sub(self.cache_bytes(directory)))
+        };
+        (directory.and_then(used), tightest.map(|(_, bytes)| bytes))
+    }
+
+    /// The part of a cgroup's usage that the kernel takes back before it kills anything. Files in
+    /// tmpfs are no part of these lists.
+    fn cache_bytes(&self, directory: &Path) -> u64 {
+        let names: &[&str] = match self.is_version_2 {
+            true => &["active_file", "inactive_file", "slab_reclaimable"],
+            false => &["total_active_file", "total_inactive_file"],
+        };
+        let text = fs::read_to_string(directory.join("memory.stat")).unwrap_or_default();
+        names.iter().filter_map(|name| field(&text, name)).sum()
     }
 
     fn count_oom_kills(&mut self, root: &Path) {
@@ -216,7 +233,11 @@ mod tests {
                     "1 0 8:1 / / rw - ext4 /dev/a rw\n2 1 0:2 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw\n",
                 ),
                 ("sys/fs/cgroup/pod/memory.max", "5000\n"),
-                ("sys/fs/cgroup/pod/memory.current", "4000\n"),
+                ("sys/fs/cgroup/pod/memory.current", "4900\n"),
+                (
+                    "sys/fs/cgroup/pod/memory.stat",
+                    "file 990\nshmem 100\ninactive_file 600\nactive_file 290\nslab_reclaimable 10\n",
+                ),
                 ("sys/fs/cgroup/pod/job/memory.max", "max\n"),
                 ("sys/fs/cgroup/pod/job/memory.current", "3000\n"),
                 ("sys/fs/cgroup/pod/job/memory.events", "oom 4\noom_kill 2\n"),
@@ -255,7 +276,11 @@ mod tests {
                     "2 1 0:2 /other /cg/cpu rw - cgroup cgroup rw,cpu\n3 1 0:3 /docker/abc /cg/memory rw - cgroup cgroup rw,memory\n",
                 ),
                 ("cg/memory/memory.limit_in_bytes", "9223372036854771712\n"),
-                ("cg/memory/memory.usage_in_bytes", "777\n"),
+                ("cg/memory/memory.usage_in_bytes", "1777\n"),
+                (
+                    "cg/memory/memory.stat",
+                    "inactive_file 5\ntotal_inactive_file 700\ntotal_active_file 300\n",
+                ),
                 ("cg/memory/memory.oom_control", "oom_kill_disable 0\noom_kill 0\n"),
             ],
         );

@@ -6,7 +6,7 @@ use std::path::Path;
 use poolscope_schema::note::Ending;
 use poolscope_schema::spool::{self, Source, word};
 
-use crate::ring::Ring;
+use crate::spool::ring::Ring;
 
 pub fn start_ticks(pid: u64) -> Option<u64> {
     spool::start_ticks(&fs::read(format!("/proc/{pid}/stat")).ok()?)
@@ -53,6 +53,11 @@ impl Watch {
         (self.pid, self.start_ticks)
     }
 
+    /// True if the process lives on without this image.
+    pub fn has_let_go(&self) -> bool {
+        self.lock_lasts && !self.is_locked && self.is_running
+    }
+
     /// False once it has died, and also if its pid means something else from here.
     pub fn is_visible(&self) -> bool {
         start_ticks(self.pid) == Some(self.start_ticks)
@@ -67,10 +72,19 @@ impl Watch {
         self.is_running = self.is_locked || self.is_visible();
     }
 
+    /// False once the pid has come to mean another image or another process.
+    pub fn is_same_image(&mut self, ring: &Ring, spool: &Path) -> bool {
+        self.look(spool);
+        let is_leaving =
+            spool::decode_ending(Source::word(ring, word::ENDING)) == Some(Ending::Replaced);
+        !is_leaving && if self.lock_lasts { self.is_locked } else { self.is_running }
+    }
+
     /// How the image ended, if by the last look it had.
     pub fn ending(&self, ring: &Ring, spool: &Path, has_successor: bool) -> Option<Ending> {
         let announced = spool::decode_ending(Source::word(ring, word::ENDING));
-        if Source::word(ring, word::DETACHED) != 0 {
+        let is_left = self.is_running && crate::sys::is_marked_dead(ring.word(word::ATTACHER));
+        if is_left || Source::word(ring, word::DETACHED) != 0 {
             return announced.or(Some(Ending::Stopped));
         }
         let left_by_exec = has_successor || announced == Some(Ending::Replaced);

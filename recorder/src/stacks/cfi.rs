@@ -3,8 +3,12 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::atomic::AtomicU64;
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStringExt;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use gimli::{
     BaseAddresses, CfaRule, EhFrame, EhFrameHdr, NativeEndian, RegisterRule, UnwindContext,
@@ -63,6 +67,35 @@ impl Rule {
     }
 }
 
+/// The rule of a frame that begins with `push rbp; mov rbp, rsp`.
+const BY_FRAME_POINTER: (Base, i32, i16) = (Base::FramePointer, 16, -16);
+/// Parts of the options by which Node and Java are told to keep frame pointers, or to name their code.
+const PROFILING_OPTIONS: [&str; 4] =
+    ["--perf-basic-prof", "--perf_basic_prof", "+PreserveFramePointer", "+DumpPerfMapAtExit"];
+const OPTION_VARIABLES: [&str; 3] = ["NODE_OPTIONS", "JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS"];
+
+/// Code without tables is walked by its frame pointers. In other programs that would be a guess, so
+/// their stacks end there.
+static TRUSTS_FRAME_POINTERS: AtomicBool = AtomicBool::new(false);
+
+/// Call this before the first walk. Later calls, as in a forked child, do not read the environment.
+pub fn prepare() {
+    static IS_PREPARED: AtomicBool = AtomicBool::new(false);
+    if IS_PREPARED.swap(true, Relaxed) {
+        return;
+    }
+    // The first malloc may come before the standard library has been told the arguments.
+    // `fs::read` would also call `statx`, which `attach` has not checked a seccomp filter for.
+    let mut line = Vec::new();
+    let _ =
+        File::open("/proc/self/cmdline").and_then(|own| own.take(u64::MAX).read_to_end(&mut line));
+    let line = OsString::from_vec(line);
+    let mut texts = OPTION_VARIABLES.into_iter().filter_map(std::env::var_os).chain([line]);
+    let asks = texts
+        .any(|text| PROFILING_OPTIONS.iter().any(|option| text.to_string_lossy().contains(option)));
+    TRUSTS_FRAME_POINTERS.store(asks, Relaxed);
+}
+
 const CACHE_BITS: u32 = 14;
 
 /// Each entry is a rule, and that rule XOR its address. Two threads writing at once leave a pair
@@ -83,18 +116,18 @@ pub fn cached(address: usize) -> Option<Rule> {
     (check.load(Relaxed) ^ rule == address as u64).then_some(Rule(rule))
 }
 
-/// The rule for `address`, which must be in a function that is running. `None` outside any module.
+/// The rule for `address`, which must be in a function that is running.
 #[cold]
-pub fn look_up(address: usize) -> Option<Rule> {
-    let module = modules::at(address)?;
-    let rule = Rule::new(
-        module,
-        sys::unnoticed(|| read(module, address as u64)).unwrap_or((Base::Unknown, 0, 0)),
-    );
+pub fn look_up(address: usize) -> Rule {
+    let module = modules::at(address);
+    let found = module.and_then(|module| sys::preserving_errno(|| read(module, address as u64)));
+    let otherwise =
+        if TRUSTS_FRAME_POINTERS.load(Relaxed) { BY_FRAME_POINTER } else { (Base::Unknown, 0, 0) };
+    let rule = Rule::new(module.unwrap_or_else(modules::compiled), found.unwrap_or(otherwise));
     let [cached, check] = entry(address);
     cached.store(rule.0, Relaxed);
     check.store(rule.0 ^ address as u64, Relaxed);
-    Some(rule)
+    rule
 }
 
 /// gimli's default has room for 192 registers, and would overflow a small thread's stack.
@@ -106,14 +139,14 @@ impl gimli::UnwindContextStorage<usize> for SmallStorage {
 }
 
 fn read(module: &Module, address: u64) -> Option<(Base, i32, i16)> {
-    let placement = module.placement;
+    let (placement, extent) = (module.placement, &module.extent);
     // The tables' lengths are not known, so a slice runs to the module's end.
     let from = |start: usize| {
         // SAFETY: the module stays loaded while its function runs. Only the tables are read, which
         // the loader mapped and which the C++ runtime trusts in the same way.
-        (placement.start..placement.end).contains(&start).then(|| unsafe {
-            std::slice::from_raw_parts(start as *const u8, placement.end - start)
-        })
+        extent
+            .contains(&start)
+            .then(|| unsafe { std::slice::from_raw_parts(start as *const u8, extent.end - start) })
     };
     let bases = BaseAddresses::default().set_eh_frame_hdr(placement.frame_index as u64);
     let index =

@@ -6,15 +6,20 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ops::{ControlFlow, Range};
+use std::path::PathBuf;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{Elf64_Ehdr, Elf64_Phdr};
 use poolscope_schema::note;
 
+use crate::sys::elf::{self, Headers};
 use crate::sys::{self, Published};
 
 pub const MAX_MODULES: usize = 4096;
+/// The id of the module that stands for all code outside the others.
+const COMPILED_ID: usize = MAX_MODULES - 1;
 /// The ELF header and the program headers are looked for in this much of a module.
 const FIRST_PAGE_BYTES: usize = 4096;
 
@@ -36,6 +41,8 @@ struct Loaded {
 pub struct Module {
     pub note: note::Module,
     pub placement: Placement,
+    /// All its segments. The placement of an executable with holes between them is only one.
+    pub extent: Range<usize>,
     /// What the loader added to the file's addresses.
     pub bias: usize,
     /// Where the build id is in the first page, which is sure to be readable in any other module too.
@@ -49,6 +56,7 @@ pub struct Module {
 }
 
 static MODULES: [Published<Module>; MAX_MODULES] = [const { Published::empty() }; MAX_MODULES];
+static EXECUTABLE: Published<PathBuf> = Published::empty();
 /// `_dl_find_object`, which glibc has from 2.35. Unlike `dl_iterate_phdr`, it takes no lock.
 static FIND_OBJECT: AtomicPtr<c_void> = AtomicPtr::new(std::ptr::null_mut());
 
@@ -57,7 +65,24 @@ pub fn prepare() {
     static PREPARED: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
     if !PREPARED.swap(true, Relaxed) {
         FIND_OBJECT.store(sys::find_symbol(c"_dl_find_object"), Relaxed);
+        EXECUTABLE.get_or_publish(|| sys::executable().unwrap_or_default());
     }
+}
+
+/// Finds the files of the libraries that were loaded by a relative path. That reads `/proc`, so call
+/// this before it is forbidden.
+pub fn find_relative_paths() {
+    let mut addresses = Vec::new();
+    // SAFETY: the loader's name is a C string or null, and no headers are kept.
+    unsafe {
+        elf::for_each_module(|headers, name| {
+            if !name.is_null() && ![0, b'/'].contains(&(*name.cast::<u8>())) {
+                addresses.push(headers.extent().start);
+            }
+            ControlFlow::Continue(())
+        });
+    }
+    addresses.into_iter().for_each(|address| _ = at(address));
 }
 
 #[inline]
@@ -68,9 +93,29 @@ pub fn by_id(id: usize) -> Option<&'static Module> {
 /// The module at `address`, which must be in a function that is running.
 pub fn at(address: usize) -> Option<&'static Module> {
     let loaded = find(address)?;
-    let add =
-        |id: usize| MODULES[id].get_or_publish(|| sys::unnoticed(|| Module::new(id, &loaded)));
-    (0..MAX_MODULES).map(add).find(|module| module.is(&loaded))
+    let add = |id: usize| {
+        MODULES[id].get_or_publish(|| sys::preserving_errno(|| Module::new(id, &loaded)))
+    };
+    (0..COMPILED_ID).map(add).find(|module| module.is(&loaded))
+}
+
+/// Stands for the code that a runtime compiled while it ran.
+#[cfg(target_arch = "x86_64")]
+pub fn compiled() -> &'static Module {
+    MODULES[COMPILED_ID].get_or_publish(|| Module {
+        note: note::Module {
+            id: COMPILED_ID as u32,
+            path: note::COMPILED_CODE.to_owned(),
+            build_id: Vec::new(),
+        },
+        placement: Placement { start: 0, end: 0, frame_index: 0 },
+        extent: 0..0,
+        bias: 0,
+        build_id_offset: None,
+        name: Vec::new(),
+        is_permanent: false,
+        is_recorder: false,
+    })
 }
 
 impl Module {
@@ -78,8 +123,9 @@ impl Module {
         let (name, page) = (loaded.name(), loaded.first_page());
         let build_id = loaded.build_id();
         let path = match name {
-            [] => sys::executable().ok(),
+            [] => EXECUTABLE.get().cloned(),
             [b'/', ..] => None,
+            _ if !sys::may_call_kernel() => None,
             // The working directory may have changed since it was loaded.
             _ => sys::mapped_file(page.as_ptr().addr()),
         };
@@ -95,6 +141,9 @@ impl Module {
                 build_id: build_id.unwrap_or_default().to_vec(),
             },
             placement: loaded.placement,
+            extent: Some(Headers { bias: loaded.bias, table: loaded.headers() }.extent())
+                .filter(|extent| extent.contains(&loaded.placement.start))
+                .unwrap_or(loaded.placement.start..loaded.placement.end),
             bias: loaded.bias,
             build_id_offset: build_id
                 .filter(|id| page.as_ptr_range().contains(&id.as_ptr_range().end))
@@ -116,7 +165,8 @@ impl Module {
     /// True if this is still the module at `address`, which must be in a function that is running.
     #[inline]
     pub fn is_at(&self, address: usize) -> bool {
-        self.is_permanent || find(address).is_some_and(|loaded| self.is(&loaded))
+        self.is_permanent
+            || find(address).map_or(self.note.id as usize == COMPILED_ID, |loaded| self.is(&loaded))
     }
 }
 
@@ -145,9 +195,8 @@ impl Loaded {
             let [table, count] = [libc::AT_PHDR, libc::AT_PHNUM].map(|key| libc::getauxval(key));
             std::slice::from_raw_parts(table as *const Elf64_Phdr, count as usize)
         };
-        let place = program.iter().find(|header| header.p_type == libc::PT_PHDR);
-        let place = place.map(|header| self.bias.wrapping_add(header.p_vaddr as usize));
-        if self.name().is_empty() && place == Some(program.as_ptr().addr()) {
+        let place = Headers { bias: self.bias, table: program }.first(libc::PT_PHDR);
+        if self.name().is_empty() && place.is_some_and(|at| at.start == program.as_ptr().addr()) {
             return program;
         }
         let page = self.first_page();
@@ -164,17 +213,15 @@ impl Loaded {
 
     /// `patchelf`, which most wheels have been through, moves it far from the first page.
     fn build_id(&self) -> Option<&[u8]> {
-        let headers = self.headers();
-        let of_kind = |kind| headers.iter().filter(move |header| header.p_type == kind);
-        let end = |header: &Elf64_Phdr| header.p_vaddr.saturating_add(header.p_filesz);
-        let is_loaded = |notes: &&Elf64_Phdr| {
-            let mut readable = of_kind(libc::PT_LOAD).filter(|load| load.p_flags & libc::PF_R != 0);
-            readable.any(|load| load.p_vaddr <= notes.p_vaddr && end(notes) <= end(load))
+        let headers = Headers { bias: self.bias, table: self.headers() };
+        let is_readable = |notes: &Range<usize>| {
+            let load = headers.loaded_at(notes.start);
+            load.is_some_and(|load| load.flags & libc::PF_R != 0 && notes.end <= load.addresses.end)
         };
-        of_kind(libc::PT_NOTE).filter(is_loaded).find_map(|notes| {
-            let start = self.bias.wrapping_add(notes.p_vaddr as usize) as *const u8;
+        let notes = headers.segments(libc::PT_NOTE).map(|segment| segment.addresses);
+        notes.filter(is_readable).find_map(|notes| {
             // SAFETY: as in `name`, and the notes lie in a readable segment.
-            build_id_among(unsafe { std::slice::from_raw_parts(start, notes.p_filesz as usize) })
+            build_id_among(unsafe { std::slice::from_raw_parts(notes.start as _, notes.len()) })
         })
     }
 }
@@ -212,42 +259,20 @@ fn find(address: usize) -> Option<Loaded> {
 }
 
 fn find_by_iterating(address: usize) -> Option<Loaded> {
-    unsafe extern "C" fn visit(
-        info: *mut libc::dl_phdr_info,
-        _: usize,
-        search: *mut c_void,
-    ) -> c_int {
-        // SAFETY: the loader passes a valid description, and `search` is the pair made below.
-        let (info, (address, found), headers) = unsafe {
-            let info = &*info;
-            (
-                info,
-                &mut *search.cast::<(usize, Option<Loaded>)>(),
-                std::slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()),
-            )
-        };
-        let bias = info.dlpi_addr as usize;
-        let of_kind = |kind| headers.iter().filter(move |header| header.p_type == kind);
-        let place = |header: &Elf64_Phdr| bias.wrapping_add(header.p_vaddr as usize);
-        let placement = Placement {
-            start: of_kind(libc::PT_LOAD).map(place).min().unwrap_or(0),
-            end: of_kind(libc::PT_LOAD)
-                .map(|header| place(header) + header.p_memsz as usize)
-                .max()
-                .unwrap_or(0),
-            frame_index: of_kind(libc::PT_GNU_EH_FRAME).map(place).next().unwrap_or(0),
-        };
-        *found = (placement.start..placement.end).contains(address).then_some(Loaded {
-            placement,
-            bias,
-            name: info.dlpi_name,
-        });
-        found.is_some().into()
-    }
-    let mut search = (address, None::<Loaded>);
-    // SAFETY: `visit` gets the type that it expects.
-    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
-    search.1
+    let mut found = None;
+    let visit = |headers: Headers, name| {
+        let Range { start, end } = headers.extent();
+        if !(start..end).contains(&address) {
+            return ControlFlow::Continue(());
+        }
+        let frame_index = headers.first(libc::PT_GNU_EH_FRAME).map_or(0, |index| index.start);
+        let placement = Placement { start, end, frame_index };
+        found = Some(Loaded { placement, bias: headers.bias, name });
+        ControlFlow::Break(())
+    };
+    // SAFETY: no headers are kept.
+    unsafe { elf::for_each_module(visit) };
+    found
 }
 
 fn build_id_among(mut notes: &[u8]) -> Option<&[u8]> {

@@ -4,11 +4,11 @@
 
 use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::memo::{Memo, Path, Tagged};
 use super::modules::{self, Module};
+#[cfg(target_arch = "x86_64")]
+use super::reader::StackReader;
 use crate::sys;
 use crate::sys::thread::Entered;
 
@@ -52,10 +52,10 @@ impl Start {
     /// The hash of this stack's frames, if `memo` has it.
     #[inline(always)]
     pub fn recall(&self, thread: &Entered, memo: &Memo) -> Option<u64> {
-        let words = Stack::new(thread, self.stack_pointer).known_words();
-        let read = |index: usize| {
-            let word = words.get(index).map(|word| word.load(Relaxed));
-            word.or((index == Start::REGISTER).then_some(self.frame_pointer))
+        let stack = StackReader::new(thread, self.stack_pointer);
+        let read = |index: usize| match index {
+            Start::REGISTER => Some(self.frame_pointer),
+            _ => stack.read(self.stack_pointer + 8 * index),
         };
         let is_loaded =
             |at: Tagged| modules::by_id(at.tag()).is_some_and(|module| module.is_at(at.value()));
@@ -170,14 +170,14 @@ impl Frames {
     ) -> Option<()> {
         use super::cfi::{self, Base};
         let Start { mut address, mut stack_pointer, .. } = *start;
-        let (mut stack, mut frame_pointer) =
-            (Stack::new(thread, stack_pointer), (0, start.frame_pointer));
+        let (stack, mut frame_pointer) =
+            (StackReader::new(thread, stack_pointer), (0, start.frame_pointer));
         let (mut checked, mut is_recorder) = (usize::MAX, false);
         loop {
-            let mut rule = cfi::cached(address).or_else(|| cfi::look_up(address))?;
+            let mut rule = cfi::cached(address).unwrap_or_else(|| cfi::look_up(address));
             if rule.module() != checked {
                 if !modules::by_id(rule.module()).is_some_and(|module| module.is_at(address)) {
-                    rule = cfi::look_up(address)?;
+                    rule = cfi::look_up(address);
                 }
                 let module = modules::by_id(rule.module())?;
                 enters(module, address)?;
@@ -243,70 +243,9 @@ impl Frames {
             frames.truncated.into()
         }
         // SAFETY: `visit` gets the type that it expects.
-        sys::unnoticed(|| unsafe { _Unwind_Backtrace(visit, std::ptr::from_mut(self).cast()) });
-    }
-}
-
-/// Reads the stack without ever faulting, even where unwind tables are wrong.
-///
-/// Asking libc for the stack's bounds takes a lock that it holds while allocating, and is wrong for
-/// coroutines. So the kernel is asked about each page once, and the thread remembers the answer.
-#[cfg(target_arch = "x86_64")]
-struct Stack<'a> {
-    thread: &'a Entered,
-    start: usize,
-    end: usize,
-}
-
-#[cfg(target_arch = "x86_64")]
-impl<'a> Stack<'a> {
-    const PAGE: usize = 4096;
-    /// No frame is taken to be larger than this.
-    const MAX_STEP: usize = 16 << 20;
-
-    #[inline(always)]
-    fn new(thread: &'a Entered, stack_pointer: usize) -> Stack<'a> {
-        let [start, end] = &thread.readable;
-        if !(start.get()..end.get()).contains(&stack_pointer) {
-            // This is deeper than before, or another stack. Either way only this page is known.
-            start.set(stack_pointer & !(Self::PAGE - 1));
-            end.set(start.get() + Self::PAGE);
-        }
-        Stack { thread, start: stack_pointer, end: end.get() }
-    }
-
-    #[inline(always)]
-    fn read(&mut self, address: usize) -> Option<usize> {
-        let is_readable = address >= self.start
-            && address.is_multiple_of(8)
-            && (address < self.end || self.extend(address));
-        // SAFETY: the word is aligned, and in pages of this stack that the kernel could read.
-        is_readable.then(|| unsafe { (address as *const usize).read_volatile() })
-    }
-
-    /// The words that are known to be readable, as far as a memo can name them.
-    #[inline(always)]
-    fn known_words(&self) -> &'a [AtomicUsize] {
-        let count = ((self.end - self.start) / 8).min(Start::REGISTER);
-        // SAFETY: as in `read`. They are only loaded, and are this thread's while it is in here.
-        unsafe { std::slice::from_raw_parts(self.start as *const AtomicUsize, count) }
-    }
-
-    #[cold]
-    fn extend(&mut self, address: usize) -> bool {
-        // With a `how` that means nothing, this call reads the set and then refuses, changing nothing.
-        let is_mapped = |page: usize| {
-            // SAFETY: the kernel checks the pointer.
-            unsafe { libc::syscall(libc::SYS_rt_sigprocmask, -1, page, 0, 8) };
-            std::io::Error::last_os_error().raw_os_error() == Some(libc::EINVAL)
-        };
-        while (self.end..self.end + Self::MAX_STEP).contains(&address)
-            && sys::unnoticed(|| is_mapped(self.end))
-        {
-            self.end += Self::PAGE;
-        }
-        self.thread.readable[1].set(self.end);
-        address < self.end
+        sys::preserving_errno(|| unsafe {
+            _Unwind_Backtrace(visit, std::ptr::from_mut(self).cast())
+        });
     }
 }
 

@@ -1,9 +1,11 @@
 //! Questions for the dynamic loader. They take its lock, and leave no error for the host's next
 //! `dlerror`.
 
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{CStr, CString, c_int, c_void};
 use std::mem::MaybeUninit;
 use std::ops::Range;
+
+use super::published::Published;
 
 /// Passes on what the loader returned. If that is null, its error is forgotten.
 fn quietly(result: *mut c_void) -> *mut c_void {
@@ -38,13 +40,22 @@ pub unsafe fn function<F>(library: Option<&CStr>, name: &CStr) -> Option<F> {
     unsafe { as_function(symbol_in(library, name)) }
 }
 
+/// Set where this library was loaded late, and so is not in the loader's order. It finds the
+/// definition that the program has been using.
+pub static FIND_NEXT: Published<fn(&CStr) -> Option<usize>> = Published::empty();
+
 /// The definition of a function that this library's own stands in front of.
 ///
 /// # Safety
 /// As for [`function`].
 pub unsafe fn next_function<F>(name: &CStr) -> Option<F> {
     // SAFETY: `name` is a C string, and the rest is the caller's promise.
-    unsafe { as_function(quietly(libc::dlsym(libc::RTLD_NEXT, name.as_ptr()))) }
+    unsafe {
+        as_function(match FIND_NEXT.get() {
+            Some(find) => find(name)? as *mut c_void,
+            None => quietly(libc::dlsym(libc::RTLD_NEXT, name.as_ptr())),
+        })
+    }
 }
 
 unsafe fn as_function<F>(address: *mut c_void) -> Option<F> {
@@ -77,4 +88,29 @@ pub fn symbol_at(address: *const c_void) -> Option<(String, Range<usize>)> {
 /// The addresses of a global symbol; empty if there is none.
 pub fn extent_of(name: &CStr) -> Range<usize> {
     symbol_at(find_symbol(name)).map_or(0..0, |(_, extent)| extent)
+}
+
+/// The path of the module at `address`, as the loader has it.
+pub fn file_at(address: usize) -> Option<CString> {
+    let mut info = MaybeUninit::<libc::Dl_info>::uninit();
+    // SAFETY: `dladdr` fills `info` when it succeeds, with a name that the loader keeps.
+    unsafe {
+        let info =
+            (libc::dladdr(address as _, info.as_mut_ptr()) != 0).then(|| info.assume_init())?;
+        (!info.dli_fname.is_null()).then(|| CStr::from_ptr(info.dli_fname).to_owned())
+    }
+}
+
+/// The words of a `pthread_mutex_t`.
+pub const MUTEX_WORDS: usize = 5;
+
+/// Which word of `_rtld_global` begins the mutex that the loader holds while it loads a library.
+///
+/// That state has no fixed layout. But in every version, its count of namespaces is followed by two
+/// recursive mutexes, and no others stand side by side.
+pub fn loader_lock_word(state: &[u64]) -> Option<usize> {
+    let is_recursive = |mutex: &[u64]| mutex[2..] == [libc::PTHREAD_MUTEX_RECURSIVE as u64, 0, 0];
+    let is_there =
+        |own: &[u64]| (1..=16).contains(&own[0]) && own[1..].chunks(MUTEX_WORDS).all(is_recursive);
+    Some(state.windows(1 + 2 * MUTEX_WORDS).position(is_there)? + 1)
 }

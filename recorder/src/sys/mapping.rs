@@ -6,6 +6,8 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::sync::atomic::AtomicU64;
 
+use super::own_pages::{OWN_ACCESS, map_directly, unmap_directly};
+
 pub struct Mapping {
     words: *const AtomicU64,
     bytes: usize,
@@ -23,19 +25,19 @@ impl Mapping {
     /// Maps a file's first `bytes`, which must exist. The mapping outlives the descriptor. Whoever
     /// truncates the file can make access fault; its directory is its owner's alone.
     pub fn shared(file: &File, bytes: u64) -> io::Result<Mapping> {
-        Mapping::new(bytes as usize, libc::MAP_SHARED, file.as_raw_fd())
+        Mapping::new(bytes as usize, READ_WRITE, libc::MAP_SHARED, file.as_raw_fd())
     }
 
     /// Zeroed words that cost memory only once touched.
     pub fn private(words: usize) -> io::Result<Mapping> {
-        let mapping = Mapping::new(words * 8, PRIVATE, -1)?;
+        let mapping = Mapping::new(words * 8, OWN_ACCESS, PRIVATE, -1)?;
         mapping.advise(libc::MADV_NOHUGEPAGE);
         Ok(mapping)
     }
 
-    fn new(bytes: usize, flags: c_int, descriptor: c_int) -> io::Result<Mapping> {
+    fn new(bytes: usize, access: c_int, flags: c_int, descriptor: c_int) -> io::Result<Mapping> {
         // SAFETY: the kernel chooses the address, so nothing is replaced.
-        match unsafe { libc::mmap(std::ptr::null_mut(), bytes, READ_WRITE, flags, descriptor, 0) } {
+        match unsafe { map_directly(std::ptr::null_mut(), bytes, access, flags, descriptor, 0) } {
             libc::MAP_FAILED => Err(io::Error::last_os_error()),
             start => Ok(Mapping { words: start.cast(), bytes }),
         }
@@ -57,6 +59,13 @@ impl Mapping {
         self.advise(libc::MADV_WIPEONFORK);
     }
 
+    /// A word that lasts for good, and that is zero again in a forked child.
+    pub fn word_wiped_in_children() -> Option<&'static AtomicU64> {
+        let page = Mapping::private(1).ok()?;
+        page.wipe_in_children();
+        Some(&page.leak().words()[0])
+    }
+
     /// A forked child does not get this mapping, and must [`Mapping::detach`] it before any use.
     pub fn keep_from_children(&self) {
         self.advise(libc::MADV_DONTFORK);
@@ -67,8 +76,13 @@ impl Mapping {
         self.advise(libc::MADV_RANDOM);
     }
 
+    /// Gives the pages of a private mapping back. Its words are zero afterwards.
+    pub fn clear(&self) {
+        self.advise(libc::MADV_DONTNEED);
+    }
+
     fn advise(&self, advice: c_int) {
-        // SAFETY: none of the advice used here changes this process's memory.
+        // SAFETY: no advice used here does more than zero words that are only reached through atomics.
         unsafe { libc::madvise(self.words.cast_mut().cast(), self.bytes, advice) };
     }
 
@@ -85,7 +99,7 @@ impl Mapping {
     fn map_over(&self, placement: c_int) {
         // SAFETY: the range is ours or empty, stays mapped, and is only reached through atomics.
         unsafe {
-            libc::mmap(
+            map_directly(
                 self.words.cast_mut().cast(),
                 self.bytes,
                 READ_WRITE,
@@ -100,6 +114,6 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: the range is ours, and every borrow of it has ended.
-        unsafe { libc::munmap(self.words.cast_mut().cast(), self.bytes) };
+        unsafe { unmap_directly(self.words.cast_mut().cast(), self.bytes) };
     }
 }

@@ -12,7 +12,11 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard};
 
-use super::{Mapping, Published};
+use super::errno::preserving_errno;
+use super::mapping::Mapping;
+use super::own_pages::{OWN_ACCESS, map_directly, unmap_directly};
+use super::published::Published;
+use super::sandbox::{Need, allows};
 
 /// Blocks up to this size are cut from slabs.
 const LARGEST_CUT_BYTES: usize = 64 << 10;
@@ -74,11 +78,11 @@ unsafe impl Pages for Kernel {
     const LARGEST_KEPT_BYTES: usize = LARGEST_CUT_BYTES;
 
     fn take(&self, bytes: usize) -> Option<usize> {
-        let (access, flags) =
-            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        let (access, flags) = (OWN_ACCESS, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let map = || unsafe { libc::mmap(ptr::null_mut(), bytes, access, flags, -1, 0) };
-        Some(match super::unnoticed(map) {
+        let map = || unsafe { map_directly(ptr::null_mut(), bytes, access, flags, -1, 0) };
+        let mapped = if allows(Need::OwnMemory) { preserving_errno(map) } else { libc::MAP_FAILED };
+        Some(match mapped {
             libc::MAP_FAILED => {
                 let offset = advance(&self.used, bytes, Kernel::RESERVE_BYTES)?;
                 self.reserve.get().expose_provenance() + offset
@@ -88,9 +92,11 @@ unsafe impl Pages for Kernel {
     }
 
     unsafe fn give_back(&self, start: *mut u8, bytes: usize) {
-        if start.addr().wrapping_sub(self.reserve.get().addr()) >= Kernel::RESERVE_BYTES {
+        let is_mapped =
+            start.addr().wrapping_sub(self.reserve.get().addr()) >= Kernel::RESERVE_BYTES;
+        if is_mapped && allows(Need::OwnMemory) {
             // SAFETY: `take` mapped exactly this.
-            unsafe { libc::munmap(start.cast(), bytes) };
+            unsafe { unmap_directly(start.cast(), bytes) };
         }
     }
 }
@@ -226,7 +232,7 @@ unsafe impl<P: Pages> GlobalAlloc for OwnHeap<P> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sys::mix;
+    use crate::sys::random::mix;
 
     /// Replaces 64 blocks over and over, each filled with its own byte. Returns the kept ones' addresses.
     fn churn(

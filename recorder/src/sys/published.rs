@@ -34,6 +34,12 @@ impl<T: Sync> Published<T> {
         self.get().unwrap_or(own)
     }
 
+    /// Sets the reference to `new` if it is still `old`. False if another thread was first.
+    pub fn replace_if(&self, old: Option<&'static T>, new: &'static T) -> bool {
+        let old = old.map_or(ptr::null(), ptr::from_ref).cast_mut();
+        self.0.compare_exchange(old, ptr::from_ref(new).cast_mut(), AcqRel, Acquire).is_ok()
+    }
+
     /// If several threads race, one wins and the others' values are leaked.
     pub fn get_or_publish(&self, make: impl FnOnce() -> T) -> &'static T {
         self.get().unwrap_or_else(|| self.publish(Box::leak(Box::new(make()))))

@@ -5,7 +5,7 @@ use std::io;
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use super::Mapping;
+use super::mapping::Mapping;
 use super::thread::Entered;
 
 /// Runs `work` with every signal blocked. What it starts inherits that.

@@ -1,95 +1,45 @@
-//! Heap events, for the malloc hooks and the global allocator wrapper alike.
+//! The events of an exact heap, for the malloc hooks and the global allocator wrapper alike.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
-use poolscope_schema::note::Basis;
-use poolscope_schema::spool::RawEvent;
-use poolscope_schema::{Flags, Kind, PoolId, Shape, Totals};
+use poolscope_schema::{Flags, Kind, PoolId, Shape};
 
-use super::session::HeldFree;
-use super::{Session, current, pools};
+pub use super::heap_state::Block;
+use super::heap_state::Mode;
+use super::light::{self, Light};
+use super::session::{HeldFree, Session};
+use super::{current, heap_state, pools};
 use crate::sys::thread::Entered;
-use crate::sys::{OwnHeap, Region};
-
-#[repr(align(128))]
-struct Share(AtomicU64);
-
-/// The heap's allocated total. The sealer keeps the total that the trace shows; this one is for a
-/// forked child, which inherits it with the blocks. The first threads each have a part to
-/// themselves, and need no atomic add. Later ones share the last parts.
-static ALLOCATED_BYTES: [Share; OWN_SHARES + 32] = [const { Share(AtomicU64::new(0)) }; _];
-const OWN_SHARES: usize = 224;
-static THREADS: AtomicUsize = AtomicUsize::new(0);
-/// Set by the first use of the global allocator wrapper.
-pub static IS_WRAPPED: AtomicBool = AtomicBool::new(false);
-/// Serves the recorder's own requests when the wrapped allocator refuses them.
-pub static RESERVE: OwnHeap<Region> = OwnHeap::new(Region::new());
-
-/// A block, as its allocator knows it.
-#[repr(C)]
-#[derive(Clone, Copy)]
-pub struct Block {
-    pub address: u64,
-    pub bytes: u64,
-}
-
-/// Declares the heap in a new session, before any thread can move its totals.
-pub fn begin(session: &Session) {
-    if IS_WRAPPED.load(Relaxed) {
-        RESERVE.pages.prepare();
-    }
-    if session.records_heap.load(Relaxed) && (cfg!(feature = "preload") || IS_WRAPPED.load(Relaxed))
-    {
-        session.declare(pools::HEAP);
-        #[cfg(feature = "preload")]
-        crate::preload::remark_on_allocator(session);
-    }
-}
-
-/// The allocator behind the heap, and its totals now.
-pub fn opening(basis: Basis) -> (&'static str, Totals) {
-    #[cfg(feature = "preload")]
-    let (allocator, reserved_bytes) = crate::preload::describe_allocator();
-    #[cfg(not(feature = "preload"))]
-    let (allocator, reserved_bytes) = ("", None);
-    let allocated_bytes =
-        ALLOCATED_BYTES.iter().fold(0u64, |sum, share| sum.wrapping_add(share.0.load(Relaxed)));
-    let totals = Totals {
-        allocated_bytes: (allocated_bytes as i64).max(0) as u64,
-        pending_bytes: 0,
-        reserved_bytes,
-    };
-    (allocator, if basis == Basis::Summed { totals } else { Totals::default() })
-}
 
 /// One heap, while it is being recorded by a thread that is inside the recorder.
 pub struct Heap<'a> {
     pub session: &'static Session,
     thread: &'a Entered,
     pool: PoolId,
+    /// It keeps a sample of its blocks, for when it turns light.
+    is_turning: bool,
 }
 
 impl<'a> Heap<'a> {
     #[inline(always)]
     pub fn new(thread: &'a Entered, pool: PoolId) -> Option<Heap<'a>> {
-        let session =
-            current::session(thread).filter(|session| session.records_heap.load(Relaxed))?;
+        let session = current::session(thread)?;
+        let mode = Some(session.heap_mode()).filter(|mode| mode.is_exact())?;
         if pool != pools::HEAP {
             session.declare(pool);
         }
-        Some(Heap { session, thread, pool })
+        Some(Heap {
+            session,
+            thread,
+            pool,
+            is_turning: mode == Mode::Turning && pool == pools::HEAP,
+        })
     }
 
     #[inline(always)]
     fn count(&self, shape: &Shape) {
         if self.pool == pools::HEAP {
-            match ALLOCATED_BYTES[..OWN_SHARES].get(self.thread.share.get().wrapping_sub(1)) {
-                Some(Share(own)) => {
-                    own.store(own.load(Relaxed).wrapping_add(shape.allocated_change()), Relaxed)
-                }
-                None => count_in_any_share(self.thread, shape.allocated_change()),
-            }
+            heap_state::count(self.thread, shape.allocated_change());
         }
     }
 
@@ -99,12 +49,18 @@ impl<'a> Heap<'a> {
         let shape =
             Shape { flags, size_bytes, ..Shape::new(self.pool, Kind::Allocate, block.bytes) };
         self.count(&shape);
-        self.session.heap_event(self.thread, shape, block.address);
+        let stack = self.session.heap_event(self.thread, shape, block.address);
+        if self.is_turning && (stack.is_some() || self.session.sampling.is_certain(size_bytes)) {
+            light::keep_untold(self.session, self.thread, block, size_bytes, stack);
+        }
     }
 
     /// Call this before the block is released.
     #[inline(always)]
     pub fn freeing(&self, block: Block) {
+        if self.is_turning {
+            light::drop_untold(self.thread, block.address);
+        }
         let shape = Shape::new(self.pool, Kind::Free, block.bytes);
         self.count(&shape);
         self.session.heap_event(self.thread, shape, block.address);
@@ -112,37 +68,24 @@ impl<'a> Heap<'a> {
 
     #[cold]
     pub fn failed(&self, size_bytes: u64) {
-        let shape = Shape::new(self.pool, Kind::Failed, size_bytes);
-        self.session.declare(self.pool);
-        // Only the preload library has a heap of its own to describe the limit with.
-        let has_own_heap = cfg!(feature = "preload");
-        let device_free_bytes =
-            has_own_heap.then(|| self.session.room_under_limit(self.pool, size_bytes)).flatten();
-        self.session
-            .event(self.thread, RawEvent { shape, device_free_bytes, ..Default::default() });
+        self.session.failure(self.thread, self.pool, size_bytes);
     }
 
     /// Call this before a `realloc`, and [`Moving::finish`] after it.
     #[inline(always)]
     pub fn moving(&self, block: Block) -> Moving {
+        if self.is_turning {
+            light::drop_untold(self.thread, block.address);
+        }
         let shape =
             Shape { flags: Flags::REALLOC, ..Shape::new(self.pool, Kind::Free, block.bytes) };
         Moving {
             session: self.session,
             held: self.session.hold_free(self.thread, shape, block.address),
             shape,
+            is_turning: self.is_turning,
         }
     }
-}
-
-#[inline(never)]
-fn count_in_any_share(thread: &Entered, change: u64) {
-    if thread.share.get() == 0 {
-        let number = THREADS.fetch_add(1, Relaxed);
-        let shared = OWN_SHARES + number % (ALLOCATED_BYTES.len() - OWN_SHARES);
-        thread.share.set(1 + if number < OWN_SHARES { number } else { shared });
-    }
-    ALLOCATED_BYTES[thread.share.get() - 1].0.fetch_add(change, Relaxed);
 }
 
 /// A `realloc` in progress.
@@ -151,17 +94,45 @@ pub struct Moving {
     session: &'static Session,
     held: HeldFree,
     shape: Shape,
+    is_turning: bool,
 }
 
 impl Moving {
     /// Records the old block's free, unless the call failed and left it live.
     #[inline(always)]
     pub fn finish(self, thread: &Entered, succeeded: bool) -> Heap<'_> {
-        let heap = Heap { session: self.session, thread, pool: self.shape.pool };
+        let heap = Heap {
+            session: self.session,
+            thread,
+            pool: self.shape.pool,
+            is_turning: self.is_turning,
+        };
         self.session.settle_free(self.held, self.shape, succeeded);
         if succeeded {
             heap.count(&self.shape);
         }
         heap
+    }
+}
+
+/// Records a free in whichever way malloc's heap is being recorded.
+pub fn freeing(thread: &Entered, block: Block) {
+    if let Some(heap) = Heap::new(thread, pools::HEAP) {
+        heap.freeing(block);
+    } else if let Some(heap) = Light::new(thread, pools::HEAP) {
+        heap.freeing(block.address, Flags::NONE);
+    }
+}
+
+/// Keeps a block that has turned out to be a tensor out of the light heap, now or to come.
+/// `heap_bytes` is 0 unless it is known to have come from malloc.
+#[inline]
+pub fn disown(session: &Session, thread: &Entered, address: u64, heap_bytes: u64) {
+    let awaits_tensors = session.awaits_tensors.load(Relaxed);
+    if awaits_tensors {
+        heap_state::count(thread, heap_bytes.wrapping_neg());
+    }
+    if awaits_tensors || light::is_on() {
+        light::drop_untold(thread, address);
     }
 }

@@ -4,26 +4,18 @@ use std::fs;
 
 use poolscope_schema::note::Process;
 
-use super::redact;
-use crate::{Options, sys};
+use super::{rank, redact};
+use crate::options::Options;
+use crate::sys;
 
 /// A longer command is cut, so that a trace's first record fits the smallest spool's file limit.
 const MAX_COMMAND_BYTES: usize = 32 << 10;
 const MAX_VALUE_BYTES: usize = 512;
 
-/// In order of trust: a launcher inside a Slurm task sets the first.
-const RANK_VARIABLES: [&str; 6] = [
-    "RANK",
-    "OMPI_COMM_WORLD_RANK",
-    "PMIX_RANK",
-    "PMI_RANK",
-    "MV2_COMM_WORLD_RANK",
-    "SLURM_PROCID",
-];
-
-/// The only other variables that are kept: those that change how memory is allocated, or that place
-/// a process within a job.
-const KEPT_VARIABLES: [&str; 24] = [
+/// Besides those of the rank, only these variables are kept. They change how memory is allocated,
+/// or place a process within a job.
+const KEPT_VARIABLES: [&str; 20] = [
+    "CUDA_DEVICE_ORDER",
     "CUDA_VISIBLE_DEVICES",
     "HIP_VISIBLE_DEVICES",
     "ROCR_VISIBLE_DEVICES",
@@ -33,11 +25,6 @@ const KEPT_VARIABLES: [&str; 24] = [
     "PYTORCH_NO_CUDA_MEMORY_CACHING",
     "PYTHONMALLOC",
     "GLIBC_TUNABLES",
-    "MALLOC_ARENA_MAX",
-    "MALLOC_CONF",
-    "MALLOC_MMAP_THRESHOLD_",
-    "MALLOC_TOP_PAD_",
-    "MALLOC_TRIM_THRESHOLD_",
     "OMP_NUM_THREADS",
     "LOCAL_RANK",
     "WORLD_SIZE",
@@ -50,11 +37,17 @@ const KEPT_VARIABLES: [&str; 24] = [
     "SLURM_NTASKS",
 ];
 
+/// So are the settings of glibc's malloc, jemalloc, mimalloc and tcmalloc, which start like this.
+const KEPT_PREFIXES: [&str; 3] = ["MALLOC_", "MIMALLOC_", "TCMALLOC_"];
+const MAX_SETTINGS: usize = 24;
+const MAX_NAME_BYTES: usize = 64;
+
 /// The start of `text` that fits in `bytes`.
 pub fn clipped(text: &str, bytes: usize) -> &str {
     &text[..(0..=bytes.min(text.len())).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0)]
 }
 
+#[inline(never)]
 pub fn of_this_process(options: &Options) -> Process {
     let line = fs::read("/proc/self/cmdline").unwrap_or_default();
     let line = line.strip_suffix(b"\0").unwrap_or(&line);
@@ -71,18 +64,33 @@ pub fn of_this_process(options: &Options) -> Process {
 
 /// What is the same for this process and for a command that it starts.
 pub fn of_command(command: Vec<String>, options: &Options) -> Process {
+    of_command_with(command, options, |visit| sys::for_each_variable(visit))
+}
+
+/// The same for a command with another environment, whose names and values `variables` visits.
+pub fn of_command_with(
+    command: Vec<String>,
+    options: &Options,
+    variables: impl FnOnce(&mut dyn FnMut(&[u8], &[u8])),
+) -> Process {
     let mut environment = Vec::new();
-    sys::for_each_variable(|name, value| {
-        if let Some(name) =
-            KEPT_VARIABLES.iter().chain(&RANK_VARIABLES).find(|kept| kept.as_bytes() == name)
+    let mut settings = 0;
+    variables(&mut |name, value| {
+        let is_setting = name.len() <= MAX_NAME_BYTES
+            && KEPT_PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes()));
+        settings += usize::from(is_setting);
+        if (is_setting && settings <= MAX_SETTINGS)
+            || KEPT_VARIABLES
+                .into_iter()
+                .chain(rank::variables())
+                .any(|kept| kept.as_bytes() == name)
         {
             environment.push((
-                (*name).to_owned(),
+                String::from_utf8_lossy(name).into_owned(),
                 clipped(&String::from_utf8_lossy(value), MAX_VALUE_BYTES).to_owned(),
             ));
         }
     });
-    let rank = |name: &&str| environment.iter().find(|entry| entry.0 == *name)?.1.parse().ok();
     let (host, kernel) = sys::host_and_kernel();
     let mut versions = vec![
         ("poolscope".to_owned(), env!("CARGO_PKG_VERSION").to_owned()),
@@ -91,13 +99,13 @@ pub fn of_command(command: Vec<String>, options: &Options) -> Process {
     versions.extend(sys::libc_version().map(|version| ("glibc".to_owned(), version)));
     Process {
         run_id: options.run_id.clone(),
-        command: shortened(redact::command(command)),
+        command: shown_command(command),
         working_directory: std::env::current_dir()
             .unwrap_or_default()
             .to_string_lossy()
             .into_owned(),
         host,
-        rank: RANK_VARIABLES.iter().find_map(rank),
+        rank: rank::of_this_process(),
         labels: options.labels.clone(),
         environment,
         versions,
@@ -105,7 +113,9 @@ pub fn of_command(command: Vec<String>, options: &Options) -> Process {
     }
 }
 
-fn shortened(mut command: Vec<String>) -> Vec<String> {
+/// A command as its trace keeps it: without secrets, and not too long.
+pub fn shown_command(command: Vec<String>) -> Vec<String> {
+    let mut command = redact::command(command);
     let mut room = MAX_COMMAND_BYTES;
     for (index, word) in command.iter_mut().enumerate() {
         if word.len() >= room {

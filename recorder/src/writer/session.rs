@@ -5,41 +5,45 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
-use std::time::Duration;
 
-use poolscope_schema::note::{Checkpoint, Ending};
+use poolscope_schema::fact::Sampling;
+use poolscope_schema::note::{Checkpoint, Ending, Pool};
 use poolscope_schema::spool::{self, Control, RawEvent, Slot, word};
-use poolscope_schema::{Body, Kind, Note, Shape, StackId};
+use poolscope_schema::{Body, Fact, FactNote, Kind, Note, PoolId, Shape, StackId};
 
-use super::Files;
-use super::declarations::{self, Declarations};
-use super::training::Training;
-use crate::ring::{Claim, Ring, Sealing};
+use super::files::Files;
+use super::heap_state::Mode;
+use super::output::Output;
+use super::pools;
+use super::samples::{Schedule, countdown};
+use super::sealer_watch::SealerWatch;
+use crate::options::{HeapMode, Options, Pools};
+use crate::spool::ring::Claim;
+use crate::spool::{SealerCommand, SpoolDir};
 use crate::stacks::StackTable;
 use crate::stacks::python::Walk;
-use crate::station::Station;
 use crate::sys::thread::Entered;
-use crate::sys::{self, Mapping};
-use crate::{Options, Pools};
-
-/// Writers give up on a sealer that has made no progress for this long.
-const STALL_TIMEOUT: Duration = Duration::from_secs(2);
-const WAIT_STEP: Duration = Duration::from_millis(5);
+use crate::sys::{self, Mapping, Published};
 
 pub struct Session {
-    ring: Ring<'static>,
+    pub(super) output: Output,
     /// The coarse clock's value at the last time record.
-    last_tick: AtomicU64,
-    single_threaded: &'static AtomicU8,
+    pub(super) last_tick: AtomicU64,
     pub stacks: StackTable,
     start_us: u64,
-    pub records_heap: AtomicBool,
+    /// A [`Mode`].
+    pub(super) heap_mode: AtomicU8,
+    /// The heap is exact until tensors appear, which they have not yet.
+    pub(super) awaits_tensors: AtomicBool,
+    pub(super) began_light: bool,
+    pub(super) sampling: Sampling,
+    pub(super) schedule: Schedule,
     pub pools: Pools,
     pub is_exact: bool,
-    pub(super) declarations: Declarations,
-    pub training: Training,
+    /// What the trace has been told of each pool.
+    pub(super) declarations: Box<[Published<Pool>]>,
     pub spool: &'static Mapping,
-    pub station: Arc<Station>,
+    pub spool_dir: Arc<SpoolDir>,
     pub trace_path: PathBuf,
     pub pid: u32,
 }
@@ -52,97 +56,147 @@ pub struct HeldFree {
 }
 
 impl Session {
-    pub fn new(files: Files, station: Arc<Station>, options: &Options) -> io::Result<Session> {
+    #[inline(never)]
+    pub fn new(files: Files, spool_dir: Arc<SpoolDir>, options: &Options) -> io::Result<Session> {
         let spool = files.spool.leak();
+        let sealer = SealerWatch::new(SealerCommand::new(options));
+        let mode = Mode::of(options);
+        let may_turn = (options.pools, options.heap) == (Pools::Auto, HeapMode::Auto);
         Ok(Session {
-            ring: Ring::new(spool.words()).ok_or(io::ErrorKind::InvalidInput)?,
+            output: Output::new(spool, spool_dir.clone(), sealer)
+                .ok_or(io::ErrorKind::InvalidInput)?,
             last_tick: AtomicU64::new(0),
-            single_threaded: sys::single_threaded_flag(),
             stacks: StackTable::new(options.stacks),
             start_us: files.start_us,
-            records_heap: AtomicBool::new(declarations::records_heap(options.pools)),
+            heap_mode: AtomicU8::new(mode as u8),
+            awaits_tensors: AtomicBool::new(may_turn && mode.is_exact()),
+            began_light: mode == Mode::Light,
+            sampling: Sampling::new(options.sample_interval_bytes(), false),
+            schedule: Schedule::new(options),
             pools: options.pools,
             is_exact: options.exact,
-            declarations: Declarations::new(),
-            training: Training::default(),
+            declarations: (0..PoolId::COUNT).map(|_| Published::empty()).collect(),
             spool,
-            station,
+            spool_dir,
             trace_path: files.trace_path,
-            pid: std::process::id(),
+            pid: sys::process_id(),
         })
     }
 
+    #[inline(always)]
+    pub fn heap_mode(&self) -> Mode {
+        Mode::from_number(self.heap_mode.load(Relaxed))
+    }
+
+    /// The pool that takes the samples of the heap `source`, if that is light.
+    pub(super) fn light_pool(&self, source: PoolId) -> Option<PoolId> {
+        match self.heap_mode() {
+            Mode::Light if self.began_light => Some(source),
+            Mode::Light if source == pools::HEAP => Some(pools::LATER_HEAP),
+            _ => None,
+        }
+    }
+
+    /// The time within the trace. Every kind of record asks for it now and then, so this is also
+    /// where a lost sealer is noticed.
     pub fn now_us(&self) -> u64 {
+        self.replace_dead_sealer();
         sys::monotonic_us().saturating_sub(self.start_us)
+    }
+
+    #[inline]
+    pub fn replace_dead_sealer(&self) {
+        self.output.sealer.replace_if_dead(&self.spool_dir);
+    }
+
+    /// Starts a sealer process, unless there is one.
+    pub fn ensure_sealer(&self) {
+        self.output.sealer.start_if_none(&self.spool_dir);
     }
 
     #[inline(always)]
     pub fn thread_id(&self, thread: &Entered) -> u32 {
-        let own = std::ptr::from_ref(self).addr();
-        if thread.session.get() != own {
-            thread.id.set(sys::thread_id());
-            thread.session.set(own);
-            self.stacks.seed(thread);
+        if thread.session.get() != std::ptr::from_ref(self).addr() {
+            self.admit(thread);
         }
         thread.id.get()
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn admit(&self, thread: &Entered) {
+        thread.id.set(sys::thread_id());
+        thread.session.set(std::ptr::from_ref(self).addr());
+        self.stacks.seed(thread);
+        countdown::reset(thread);
+        sys::thread::ask_for_exit_handler();
     }
 
     /// Notes the time if the coarse clock has moved. True if it had.
     #[inline(always)]
     pub fn tick(&self) -> bool {
-        let tick = sys::coarse_tick();
+        let tick = self.output.ticker.now();
         let moved = tick != self.last_tick.load(Acquire);
         if moved {
-            // The record goes first, so that no thread's event can slip in under the old time.
-            self.control(Control::Tick { time_us: self.now_us() });
-            self.last_tick.store(tick, Release);
+            self.note_tick(tick);
         }
         moved
     }
 
+    #[cold]
+    #[inline(never)]
+    fn note_tick(&self, tick: u64) {
+        // The record goes first, so that no thread's event can slip in under the old time.
+        self.control(Control::Tick { time_us: self.now_us() });
+        self.last_tick.store(tick, Release);
+        self.output.ticker.count_tick();
+    }
+
     /// Writes an allocation or a free of a heap, which takes its time from the last tick.
+    /// Returns its stack.
     #[inline(always)]
-    pub fn heap_event(&self, thread: &Entered, shape: Shape, address: u64) {
+    pub fn heap_event(&self, thread: &Entered, shape: Shape, address: u64) -> Option<StackId> {
         let id = self.thread_id(thread);
         let stack = self.stack_for(thread, &shape);
-        let written = match (Slot::compact(&shape, address, id), stack) {
-            (Some(slot), None) => self.write(1, slot, None),
-            (Some(slot), Some(stack)) => {
-                self.write(2, Slot::control(Control::Stack(stack)), Some(slot))
+        match Slot::compact(&shape, address, id).filter(|_| stack.is_none()) {
+            Some(slot) if self.output.write(1, slot, None) => {}
+            Some(slot) => self.lose_compact(slot),
+            None => self.longer_heap_event(shape, address, id, stack),
+        }
+        stack
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn lose_compact(&self, slot: Slot) {
+        self.output.lose(slot.shape());
+    }
+
+    /// For an event that takes more than one slot.
+    #[inline(never)]
+    fn longer_heap_event(&self, shape: Shape, address: u64, thread: u32, stack: Option<StackId>) {
+        let event = || RawEvent { shape, address, thread, stack, ..Default::default() };
+        let written = match Slot::compact(&shape, address, thread).zip(stack) {
+            Some((slot, stack)) => {
+                self.output.write(2, Slot::control(Control::Stack(stack)), Some(slot))
             }
-            (None, _) => self.write_event(&RawEvent {
-                shape,
-                address,
-                thread: id,
-                stack,
-                ..Default::default()
-            }),
+            None => self.output.write_event(&event()),
         };
         if !written {
-            self.lose(shape);
+            self.output.lose(shape);
         }
     }
 
-    /// Writes any event, with its exact time.
-    pub fn event(&self, thread: &Entered, event: RawEvent) {
-        self.declare(event.shape.pool);
-        self.thread_id(thread);
-        self.placed_event(
-            thread,
-            RawEvent { stack: self.stack_for(thread, &event.shape), ..event },
-        );
-    }
-
-    /// The same for an event of a declared pool that has the stack it is to have.
+    /// Writes an event of a declared pool, with its exact time and with the stack that it has.
     pub fn placed_event(&self, thread: &Entered, event: RawEvent) {
         let thread = self.thread_id(thread);
-        if !self.write_event(&RawEvent { time_us: self.now_us(), thread, ..event }) {
-            self.lose(event.shape);
+        if !self.output.write_event(&RawEvent { time_us: self.now_us(), thread, ..event }) {
+            self.output.lose(event.shape);
         }
     }
 
     #[inline(always)]
-    fn stack_for(&self, thread: &Entered, shape: &Shape) -> Option<StackId> {
+    pub(super) fn stack_for(&self, thread: &Entered, shape: &Shape) -> Option<StackId> {
         let wanted = match shape.kind {
             Kind::Allocate => self.stacks.is_due(thread, shape.block_bytes),
             Kind::Failed => self.stacks.is_on(),
@@ -171,7 +225,7 @@ impl Session {
         } else {
             1 + Slot::continuation_count(RawEvent::MAX_BYTES)
         };
-        HeldFree { claim: self.ring.claim(count, self), address, thread }
+        HeldFree { claim: self.output.ring.claim(count, &self.output), address, thread }
     }
 
     /// Publishes a held free, or if it did not happen, gives its positions up as void.
@@ -184,17 +238,17 @@ impl Session {
     ) {
         let Some(claim) = claim else {
             return if happened {
-                self.lose(shape)
+                self.output.lose(shape)
             };
         };
         match Slot::compact(&shape, address, thread).filter(|_| happened) {
-            Some(slot) => self.ring.publish(&claim, slot, None),
+            Some(slot) => self.output.ring.publish(&claim, slot, None),
             None => self.settle_rarely(
                 &claim,
                 happened.then_some(RawEvent { shape, address, thread, ..Default::default() }),
             ),
         }
-        self.ring.pace(claim, self);
+        self.output.ring.pace(claim, &self.output);
     }
 
     #[cold]
@@ -206,13 +260,17 @@ impl Session {
         } else {
             Slot::control(Control::Event { bytes: bytes.len() })
         };
-        self.ring.publish(claim, first, Slot::continuations(bytes).chain(std::iter::repeat(void)));
+        self.output.ring.publish(
+            claim,
+            first,
+            Slot::continuations(bytes).chain(std::iter::repeat(void)),
+        );
     }
 
     /// False if the record was dropped.
     #[inline(never)]
     pub fn control(&self, control: Control) -> bool {
-        self.write(1, Slot::control(control), None)
+        self.output.write(1, Slot::control(control), None)
     }
 
     /// False if the note was dropped, which is counted.
@@ -221,107 +279,41 @@ impl Session {
         self.write_note(0, thread, body)
     }
 
+    /// False if the fact was dropped, which is counted. With `thread`, it has a time and a thread.
+    #[cold]
+    pub fn fact(&self, thread: Option<&Entered>, fact: Fact) -> bool {
+        sys::preserving_errno(|| {
+            let time_us = thread.map(|_| self.now_us());
+            let thread = thread.map(|thread| self.thread_id(thread));
+            self.output.write_note(&spool::encode_fact(&FactNote { seq: 0, time_us, thread, fact }))
+        })
+    }
+
     /// Writes one part of what a pool holds after its last event.
     pub fn checkpoint(&self, part: Checkpoint, continues: bool) {
         self.write_note(continues.into(), None, Body::Checkpoint(Box::new(part)));
     }
 
     fn write_note(&self, seq: u64, thread: Option<&Entered>, body: Body) -> bool {
-        sys::unnoticed(|| {
+        sys::preserving_errno(|| {
             let note = Note {
                 seq,
                 time_us: thread.map(|_| self.now_us()),
                 thread: thread.map(|t| self.thread_id(t)),
                 body,
             };
-            let bytes = spool::encode_note(&note);
-            let count = 1 + Slot::continuation_count(bytes.len());
-            let head = Slot::control(Control::Note { bytes: bytes.len() });
-            // Notes are few and later events depend on them, so they may use the spare room.
-            let fits = count <= self.ring.capacity() / 8;
-            let spare = || {
-                self.ring
-                    .claim_spare(count)
-                    .map(|claim| self.ring.publish(&claim, head, Slot::continuations(&bytes)))
-            };
-            let written =
-                fits && (self.write(count, head, Slot::continuations(&bytes)) || spare().is_some());
-            if !written {
-                self.ring.word(word::LOST_NOTES).fetch_add(1, Relaxed);
-            }
-            written
+            self.output.write_note(&spool::encode_note(&note))
         })
     }
 
     /// States how this process is about to end, or takes that back.
     pub fn set_ending(&self, ending: Option<Ending>) {
-        self.ring.word(word::ENDING).store(ending.map_or(0, spool::encode_ending), Release);
+        self.output.ring.word(word::ENDING).store(ending.map_or(0, spool::encode_ending), Release);
     }
 
     /// Has the sealer finish the trace although the process goes on.
     pub fn hand_over(&self) {
-        self.ring.word(word::DETACHED).store(1, Release);
-        self.station.ring_doorbell();
-    }
-
-    #[inline(always)]
-    fn write(&self, count: u64, first: Slot, rest: impl IntoIterator<Item = Slot>) -> bool {
-        let Some(claim) = self.ring.claim(count, self) else { return false };
-        self.ring.publish(&claim, first, rest);
-        self.ring.pace(claim, self);
-        true
-    }
-
-    #[inline(never)]
-    fn write_event(&self, event: &RawEvent) -> bool {
-        let mut buffer = [0; _];
-        let bytes = event.encode(&mut buffer);
-        let head = Slot::control(Control::Event { bytes: bytes.len() });
-        self.write(1 + Slot::continuation_count(bytes.len()), head, Slot::continuations(bytes))
-    }
-
-    #[cold]
-    fn lose(&self, shape: Shape) {
-        self.ring
-            .word(word::LOST_BYTES + shape.pool.index())
-            .fetch_add(shape.allocated_change(), Relaxed);
-        // Release: a sealer that sees the count also sees the bytes.
-        self.ring.word(word::LOST_EVENTS).fetch_add(1, Release);
-    }
-}
-
-impl Sealing for Session {
-    #[inline(always)]
-    fn is_only_writer(&self) -> bool {
-        self.single_threaded.load(Relaxed) != 0
-    }
-
-    fn wake(&self) {
-        sys::unnoticed(|| self.station.ring_doorbell());
-    }
-
-    fn wait(&self, has_room: &dyn Fn() -> bool) -> bool {
-        let sealed = self.ring.word(word::SEALED);
-        let progress = || (sealed.load(Relaxed), self.ring.word(word::HEARTBEAT).load(Relaxed));
-        sys::unnoticed(|| {
-            let mut stalled = Duration::ZERO;
-            loop {
-                let (before, start_us) = (progress(), sys::monotonic_us());
-                // A spool with no magic has been detached: nobody will ever make room in it.
-                if has_room()
-                    || stalled >= STALL_TIMEOUT
-                    || self.ring.word(word::MAGIC).load(Relaxed) == 0
-                {
-                    return has_room();
-                }
-                self.station.ring_doorbell();
-                sys::futex_wait(sealed, before.0, WAIT_STEP);
-                // A step counts for no more than it was meant to take: if the whole job was
-                // suspended, so was the sealer.
-                let waited =
-                    Duration::from_micros(sys::monotonic_us() - start_us).min(2 * WAIT_STEP);
-                stalled = if progress() == before { stalled + waited } else { Duration::ZERO };
-            }
-        })
+        self.output.ring.word(word::DETACHED).store(1, Release);
+        self.spool_dir.ring_doorbell();
     }
 }

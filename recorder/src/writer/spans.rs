@@ -1,38 +1,49 @@
-//! Writes phases and steps: the program's own, and those of its training loop.
+//! Writes phases and steps.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use poolscope_schema::Body;
 
-use super::Session;
-use super::training::{Signal, Spans};
-use crate::sys;
+use super::session::Session;
+use crate::sys::Published;
 use crate::sys::thread::Entered;
 
-struct Writer<'a>(&'a Session, &'a Entered);
+/// Set by a layer that adds spans of its own making, which must nest with the program's.
+pub static AUTOMATIC_SPANS: Published<AutomaticSpans> = Published::empty();
 
-impl Writer<'_> {
-    fn open(&self, name: &str, step: Option<u64>, thread_only: bool) -> u64 {
+pub struct AutomaticSpans {
+    /// Called before the program opens a process-wide span.
+    pub make_way: fn(&SpanWriter, name: &str, is_step: bool),
+    /// Ends such a span, after any automatic ones that began inside it.
+    pub end_around: fn(&SpanWriter, id: u64),
+}
+
+pub struct SpanWriter<'a> {
+    pub session: &'a Session,
+    pub thread: &'a Entered,
+}
+
+impl SpanWriter<'_> {
+    /// Returns the new span's id. Ids rise.
+    pub fn open(&self, name: &str, step: Option<u64>, thread_only: bool) -> u64 {
         // Ids go on across traces, so that the end of an inherited span ends no other.
         static LAST_ID: AtomicU64 = AtomicU64::new(0);
         let id = LAST_ID.fetch_add(1, Relaxed) + 1;
-        self.0.note(Some(self.1), Body::SpanBegin { id, name: name.to_owned(), step, thread_only });
+        if step.is_some() {
+            self.session.schedule.note_step();
+        }
+        let body = Body::SpanBegin { id, name: name.to_owned(), step, thread_only };
+        self.session.note(Some(self.thread), body);
         id
     }
-}
 
-impl Spans for Writer<'_> {
-    fn begin(&self, name: &str, step: Option<u64>) -> u64 {
-        self.open(name, step, false)
-    }
-
-    fn end(&self, id: u64) {
-        self.0.note(Some(self.1), Body::SpanEnd { id });
+    pub fn close(&self, id: u64) {
+        self.session.note(Some(self.thread), Body::SpanEnd { id });
     }
 }
 
-/// Marks the id of a thread's span, as the program holds it.
+/// This bit is set in the program's handle on a span of one thread.
 const THREAD_ONLY: u64 = 1 << 63;
 
 /// The id that the trace has for a span that the program holds.
@@ -49,23 +60,21 @@ impl Session {
         step: Option<u64>,
         thread_only: bool,
     ) -> u64 {
-        let writer = Writer(self, thread);
+        let writer = SpanWriter { session: self, thread };
         if thread_only {
             return writer.open(name, step, true) | THREAD_ONLY;
         }
-        self.training.before_own_span(name, step.is_some(), &writer);
-        writer.begin(name, step)
+        if let Some(automatic) = AUTOMATIC_SPANS.get() {
+            (automatic.make_way)(&writer, name, step.is_some());
+        }
+        writer.open(name, step, false)
     }
 
     pub fn end_span(&self, thread: &Entered, handle: u64) {
-        match handle & THREAD_ONLY {
-            0 => self.training.end_own_span(handle, &Writer(self, thread)),
-            _ => Writer(self, thread).end(id_of(handle)),
+        let writer = SpanWriter { session: self, thread };
+        match AUTOMATIC_SPANS.get().filter(|_| handle & THREAD_ONLY == 0) {
+            Some(automatic) => (automatic.end_around)(&writer, handle),
+            None => writer.close(id_of(handle)),
         }
-    }
-
-    #[cold]
-    pub fn train(&self, thread: &Entered, signal: Signal) {
-        sys::unnoticed(|| self.training.signal(signal, &Writer(self, thread)));
     }
 }

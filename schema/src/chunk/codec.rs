@@ -1,27 +1,15 @@
 //! A chunk's bytes: its summary, then columns, each a number, a length and one zstd frame.
 
 use std::io;
-use std::ops::BitOr;
 
-use serde::{Deserialize, Serialize};
 use zstd::zstd_safe::{self, CCtx, DCtx};
 
 use super::batch::Correction;
-use super::runs::Coding;
-use super::{Batch, MAX_EVENTS, Summary, addresses, varint};
+use super::columns::{ADDRESSES, CODES, CODINGS, CORRECTIONS, Columns, FIRST_RUNS, SHAPES};
+use super::{Batch, BatchBuilder, MAX_EVENTS, Summary, addresses, varint};
 use crate::record::{self, RecordKind};
 use crate::{Error, Flags, Kind, PoolId, Shape, wire};
 
-const SHAPES: u8 = 0;
-const CODES: u8 = 1;
-const CORRECTIONS: u8 = 2;
-const ADDRESSES: u8 = 3;
-const FIRST_RUNS: u8 = 4;
-/// By run column: skipped ids, time, thread, stream, stack, private pool, source id, device free.
-const CODINGS: [Coding; 8] = {
-    use Coding::{Difference, Value};
-    [Difference, Difference, Value, Value, Value, Value, Difference, Value]
-};
 /// No column needs more than a correction's four numbers for every event.
 const MAX_COLUMN_BYTES: usize = 40 * MAX_EVENTS;
 /// zstd's levels. On columns that are mostly noise, entropy coding and a close search for matches
@@ -34,49 +22,6 @@ const NOISE_ADDRESS_LEVEL: i32 = -12;
 const NOISE_SHAPES: usize = 4096;
 /// Addresses count as noise if they take more bytes than this for every two events.
 const NOISE_ADDRESS_BYTES: usize = 5;
-
-/// A set of optional columns. Sequence ids, shapes and totals are always decoded.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Columns(u32);
-
-impl Columns {
-    pub const NONE: Columns = Columns(0);
-    pub const ADDRESS: Columns = Columns(1 << ADDRESSES);
-    pub const TIME: Columns = Columns(1 << 5);
-    pub const THREAD: Columns = Columns(1 << 6);
-    pub const STREAM: Columns = Columns(1 << 7);
-    pub const STACK: Columns = Columns(1 << 8);
-    pub const PRIVATE_POOL: Columns = Columns(1 << 9);
-    pub const SOURCE_ID: Columns = Columns(1 << 10);
-    pub const DEVICE_FREE: Columns = Columns(1 << 11);
-    pub const ALL: Columns = Columns(0b1111_1110_1000);
-
-    pub fn contains(self, other: Columns) -> bool {
-        self.0 & other.0 == other.0
-    }
-
-    pub(super) fn present_in(batch: &Batch) -> Columns {
-        let runs = batch.runs().into_iter().zip(FIRST_RUNS..);
-        let bits =
-            runs.fold(0, |bits, (runs, number)| bits | u32::from(!runs.is_empty()) << number);
-        let addresses = batch.addresses.iter().any(|&address| address != 0);
-        Columns((bits | u32::from(addresses) << ADDRESSES) & Columns::ALL.0)
-    }
-
-    fn wants(self, number: u8) -> bool {
-        let always = !Columns::ALL.0;
-        usize::from(number) < usize::from(FIRST_RUNS) + CODINGS.len()
-            && (self.0 | always) >> number & 1 == 1
-    }
-}
-
-impl BitOr for Columns {
-    type Output = Columns;
-
-    fn bitor(self, other: Columns) -> Columns {
-        Columns(self.0 | other.0)
-    }
-}
 
 #[derive(Default)]
 pub struct ChunkEncoder {
@@ -147,6 +92,7 @@ pub struct ChunkDecoder {
 
 impl ChunkDecoder {
     /// Decodes the payload of a [`RecordKind::CHUNK`] record, and of its optional columns `wanted`.
+    /// Events of kinds that this build does not know are left out, and their ids are skipped.
     pub fn decode(&mut self, mut payload: &[u8], wanted: Columns) -> Result<&Batch, Error> {
         let summary = Summary::decode(payload)?;
         wire::take_framed(&mut payload, "a chunk's summary")?;
@@ -156,7 +102,7 @@ impl ChunkDecoder {
         batch.opening.extend(summary.pools.iter().map(|pool| (pool.pool, pool.opening)));
 
         let malformed = Error::Malformed { what: "a chunk's list of columns" };
-        let mut last_number = None;
+        let (mut last_number, mut unknown_codes) = (None, Vec::new());
         while let Some((&number, rest)) = payload.split_first() {
             payload = rest;
             let packed = wire::take_framed(&mut payload, "a column")?;
@@ -170,7 +116,7 @@ impl ChunkDecoder {
             }
             inflate(&mut self.zstd, packed, MAX_COLUMN_BYTES, &mut self.column)?;
             match number {
-                SHAPES => decode_shapes(&self.column, batch)?,
+                SHAPES => unknown_codes = decode_shapes(&self.column, batch)?,
                 CODES => decode_codes(&self.column, events, batch)?,
                 CORRECTIONS => decode_corrections(&self.column, batch)?,
                 ADDRESSES => addresses::decode(&self.column, batch)?,
@@ -188,8 +134,32 @@ impl ChunkDecoder {
         {
             return Err(malformed);
         }
+        if !unknown_codes.is_empty() {
+            *batch = without(batch, &unknown_codes);
+        }
+        // A reader learns from the summary how many events it stepped over.
+        if batch.len() as u64 + summary.unknown_events() != summary.events {
+            return Err(malformed);
+        }
         Ok(batch)
     }
+}
+
+/// `batch` without the events that have these codes, which are in rising order. What they did to the
+/// totals shows at the next event of their pool.
+#[cold]
+fn without(batch: &Batch, codes: &[u16]) -> Batch {
+    let mut builder = BatchBuilder::default();
+    batch.opening.iter().for_each(|&(pool, totals)| builder.set_totals(pool, totals));
+    for (event, code) in batch.events().zip(&batch.codes) {
+        if codes.binary_search(code).is_err() {
+            builder.skip_to(event.seq);
+            builder.push(&event);
+        }
+    }
+    let mut known = builder.batch().clone();
+    known.addresses.truncate(batch.addresses.len());
+    known
 }
 
 /// Decompresses one zstd frame that states its size, of at most `limit` bytes.
@@ -222,7 +192,8 @@ fn encode_shapes(shapes: &[Shape], out: &mut Vec<u8>) {
     varint::put(out, shapes.iter().map(|shape| [varint::zigzag(rounding(shape))]));
 }
 
-fn decode_shapes(mut bytes: &[u8], batch: &mut Batch) -> Result<(), Error> {
+/// Returns the codes of the shapes whose kind this build does not know.
+fn decode_shapes(mut bytes: &[u8], batch: &mut Batch) -> Result<Vec<u16>, Error> {
     let malformed = || Error::Malformed { what: "the shape column" };
     let count = varint::take(&mut bytes)?;
     if count > MAX_EVENTS as u64 {
@@ -237,16 +208,25 @@ fn decode_shapes(mut bytes: &[u8], batch: &mut Batch) -> Result<(), Error> {
     for (shape, ((&pool, &kind), &flags)) in
         batch.shapes.iter_mut().zip(pools.iter().zip(kinds).zip(flags))
     {
-        let kind = Kind::ALL.get(usize::from(kind)).filter(|_| declared[usize::from(pool)]);
-        (shape.pool, shape.kind, shape.flags) =
-            (PoolId(pool), *kind.ok_or_else(malformed)?, Flags(flags));
+        if !declared[usize::from(pool)] {
+            return Err(malformed());
+        }
+        // Like a failure, an event of a later kind moves its pool's totals only by a correction.
+        let kind = Kind::ALL.get(usize::from(kind)).unwrap_or(&Kind::Failed);
+        (shape.pool, shape.kind, shape.flags) = (PoolId(pool), *kind, Flags(flags));
         shape.block_bytes = varint::take(&mut bytes)?;
     }
     for shape in &mut batch.shapes {
         let rounding = varint::unzigzag(varint::take_small(&mut bytes)?);
         shape.size_bytes = shape.block_bytes.wrapping_sub(rounding);
     }
-    Ok(())
+    let is_unknown = |&kind: &u8| usize::from(kind) >= Kind::ALL.len();
+    Ok(kinds
+        .iter()
+        .zip(0..=u16::MAX)
+        .filter(|(kind, _)| is_unknown(kind))
+        .map(|(_, code)| code)
+        .collect())
 }
 
 /// All the low bytes, then all the high bytes if there are more than 256 shapes.

@@ -4,6 +4,7 @@ mod addresses;
 mod batch;
 mod builder;
 mod codec;
+mod columns;
 mod runs;
 mod summary;
 mod sweep;
@@ -12,7 +13,8 @@ mod varint;
 pub use batch::{Batch, Curve};
 pub use builder::BatchBuilder;
 pub(crate) use codec::inflate;
-pub use codec::{ChunkDecoder, ChunkEncoder, Columns};
+pub use codec::{ChunkDecoder, ChunkEncoder};
+pub use columns::Columns;
 pub use runs::Runs;
 pub use summary::{Peak, PoolSummary, SizeBucket, Summary, size_class};
 

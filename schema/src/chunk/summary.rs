@@ -162,6 +162,12 @@ impl Summary {
         Ok(summary)
     }
 
+    /// How many events are of kinds that this build does not know.
+    pub fn unknown_events(&self) -> u64 {
+        let known = self.pools.iter().flat_map(|pool| pool.counts);
+        known.fold(self.events, u64::saturating_sub)
+    }
+
     pub fn pool(&self, pool: PoolId) -> Option<&PoolSummary> {
         self.pools.iter().find(|summary| summary.pool == pool)
     }

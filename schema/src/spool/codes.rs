@@ -5,7 +5,7 @@ use super::Slot;
 use crate::Shape;
 
 const FIRST_BITS: u32 = 9;
-/// No shape key has its low bits set.
+/// No shape key has bit 3 set, which marks the slots that are not compact.
 const EMPTY: u64 = u64::MAX;
 
 /// Open addressing. An entry is a shape key with its code in the top 16 bits.
@@ -57,12 +57,11 @@ impl Codes {
         self.entries.as_ptr().wrapping_add(first_place(key) & (self.entries.len() - 1))
     }
 
-    /// Fills `codes` for the slots with these tags. New shapes are added to `shapes`.
+    /// Fills `codes` for these slots. New shapes are added to `shapes`.
     #[inline(never)]
-    pub fn assign(&mut self, tags: &[u64], codes: &mut [u16], shapes: &mut Vec<Shape>) {
+    pub fn assign(&mut self, slots: &[Slot], codes: &mut [u16], shapes: &mut Vec<Shape>) {
         let mut entries = &self.entries[..];
-        for (&tag, code) in tags.iter().zip(codes) {
-            let slot = Slot { data: 0, tag };
+        for (&slot, code) in slots.iter().zip(codes) {
             *code = match find(entries, slot.shape_key()) {
                 Ok(code) => code,
                 Err(place) => {

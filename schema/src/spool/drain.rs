@@ -1,30 +1,20 @@
 //! Reads the ring in order, numbers its events and keeps the totals that their pools do not.
 
-use std::ops::Range;
+use std::io;
 
 use foldhash::{HashMap, HashSet};
 use serde::{Deserialize, Serialize};
 
+use super::live_addresses::LiveAddresses;
 use super::stage::{STAGED_SLOTS, Stage};
-use super::{Control, DropCause, RawEvent, Slot, word};
+use super::{Control, DropCause, RawEvent, Slot, Source, word};
 use crate::chunk::{BatchBuilder, MAX_EVENTS};
 use crate::note::{Basis, Gap};
 use crate::record::{self, RecordKind};
-use crate::{Batch, Body, Error, Event, Flags, Kind, Note, PoolId, Shape, StackId, Totals, wire};
-
-/// A spool, mapped or copied.
-pub trait Source {
-    /// A word of the header.
-    fn word(&self, index: usize) -> u64;
-    /// The slot at `position`, if it has been written in that position's lap.
-    fn slot(&self, position: u64) -> Option<Slot>;
-    /// The written slots at the start of `positions`. It may stop short of the last of them.
-    fn slots(&self, positions: Range<u64>) -> impl Iterator<Item = Slot> {
-        positions.map_while(|position| self.slot(position))
-    }
-    /// A hint that this will be read soon. It takes unsafe code, which this crate has none of.
-    fn prefetch(&self, _: *const u64) {}
-}
+use crate::{
+    Batch, Body, Entries, Error, Event, Fact, FactNote, Flags, Kind, Note, NoteEncoder, PoolId,
+    Shape, StackId, Totals, wire,
+};
 
 /// Why [`Drain::read`] returned.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -81,6 +71,9 @@ struct PoolState {
 pub struct Drain {
     builder: BatchBuilder,
     notes: Vec<Note>,
+    facts: Vec<FactNote>,
+    /// Slots and notes of a newer writer that were stepped over.
+    unknown: u64,
     position: u64,
     first_seq: u64,
     time_us: u64,
@@ -88,6 +81,8 @@ pub struct Drain {
     pools: HashMap<PoolId, PoolState>,
     /// The compact pools, as bits, whose next event may take the fast path.
     plain_pools: u8,
+    /// The pool that the malloc hooks fill, if this drain saw it declared.
+    heap: Option<(PoolId, LiveAddresses)>,
     stage: Box<Stage>,
     payload: Vec<u8>,
 }
@@ -100,12 +95,15 @@ impl Drain {
         let mut drain = Drain {
             builder: BatchBuilder::default(),
             notes: Vec::new(),
+            facts: Vec::new(),
+            unknown: 0,
             position: progress.position,
             first_seq: progress.next_seq,
             time_us: progress.time_us,
             losses: progress.losses,
             pools: HashMap::default(),
             plain_pools: 0,
+            heap: None,
             stage: Box::default(),
             payload: Vec::new(),
         };
@@ -134,6 +132,23 @@ impl Drain {
         &self.notes
     }
 
+    pub fn facts(&self) -> &[FactNote] {
+        &self.facts
+    }
+
+    /// Adds the notes and the facts to `encoder`, and the count of any that were not understood.
+    pub fn push_notes(&self, encoder: &mut NoteEncoder, out: &mut Vec<u8>) -> io::Result<()> {
+        self.notes.iter().try_for_each(|note| encoder.push(note, out))?;
+        let unknown = (self.unknown > 0).then(|| {
+            FactNote::at(self.builder.next_seq(), Fact::NotUnderstood { count: self.unknown })
+        });
+        let mismatches = self.heap.iter().flat_map(|(_, live)| live.mismatches());
+        mismatches
+            .map(|unseen| FactNote::at(self.builder.next_seq(), Fact::Unseen(unseen)))
+            .try_for_each(|fact| encoder.push_fact(&fact, out))?;
+        self.facts.iter().chain(&unknown).try_for_each(|fact| encoder.push_fact(fact, out))
+    }
+
     pub fn totals(&self, pool: PoolId) -> Totals {
         self.pools.get(&pool).and_then(|state| state.restated).unwrap_or(self.builder.totals(pool))
     }
@@ -154,6 +169,9 @@ impl Drain {
     pub fn clear(&mut self) {
         self.builder.clear();
         self.notes.clear();
+        self.facts.clear();
+        self.unknown = 0;
+        self.heap.iter_mut().for_each(|(_, live)| live.clear_mismatches());
         self.stage.forget_codes();
         self.plain_pools = 0;
     }
@@ -161,6 +179,11 @@ impl Drain {
     /// Adds a note before the next event.
     pub fn note(&mut self, time_us: Option<u64>, body: Body) {
         self.notes.push(Note { seq: self.builder.next_seq(), time_us, thread: None, body });
+    }
+
+    /// Adds a fact before the next event.
+    pub fn fact(&mut self, time_us: Option<u64>, fact: Fact) {
+        self.facts.push(FactNote { time_us, ..FactNote::at(self.builder.next_seq(), fact) });
     }
 
     /// Reads up to the ring's head. Once the writers are gone (`abandoned`), an unwritten slot is a
@@ -193,8 +216,9 @@ impl Drain {
                 return Stop::Full;
             }
             self.position += 1;
-            if let Some(control) = control {
-                self.control(control, source, end);
+            match control {
+                Some(control) => self.control(control, source, end),
+                None => self.unknown += u64::from(slot.is_control()),
             }
         }
         Stop::CaughtUp
@@ -231,6 +255,10 @@ impl Drain {
         if let lost @ 1.. = events.saturating_sub(before.events) {
             self.note(time_us, Body::Gap(Gap { events: Some(lost), cause: cause.to_owned() }));
             self.builder.skip_to(self.builder.next_seq().saturating_add(lost).min(u64::MAX / 2));
+            if let Some((pool, mut live)) = self.heap.take() {
+                live.restart(self.totals(pool).allocated_bytes);
+                self.heap = Some((pool, live));
+            }
             self.plain_pools = 0;
         }
         if let lost @ 1.. = notes.saturating_sub(before.notes) {
@@ -255,7 +283,10 @@ impl Drain {
                     self.restate(pool, totals);
                 }
             }
-            Control::Event { bytes } => match self.payload(bytes, source, end) {
+            Control::Event { bytes } => match self
+                .payload(bytes, source, end)
+                .and_then(|bytes| wire::read(bytes, "an event in the spool").ok())
+            {
                 Some(event) => self.event(event),
                 None => {
                     let cause = "an event in the spool could not be read".to_owned();
@@ -263,19 +294,21 @@ impl Drain {
                 }
             },
             Control::Note { bytes } => {
-                if let Some(note) = self.payload(bytes, source, end) {
-                    self.accept(note);
+                let mut entries = Entries::default();
+                if let Some(bytes) = self.payload(bytes, source, end) {
+                    entries.read(bytes);
+                }
+                self.unknown += entries.unknown + entries.partly_known_pools.len() as u64;
+                entries.notes.into_iter().for_each(|note| self.accept(note));
+                for fact in entries.facts {
+                    let time_us = self.time_of(fact.time_us);
+                    self.facts.push(FactNote { seq: self.builder.next_seq(), time_us, ..fact });
                 }
             }
         }
     }
 
-    fn payload<T: serde::de::DeserializeOwned>(
-        &mut self,
-        bytes: usize,
-        source: &impl Source,
-        end: u64,
-    ) -> Option<T> {
+    fn payload(&mut self, bytes: usize, source: &impl Source, end: u64) -> Option<&[u8]> {
         let stop = self
             .position
             .checked_add(Slot::continuation_count(bytes))
@@ -285,7 +318,7 @@ impl Drain {
             self.payload.extend(source.slot(position)?.payload());
         }
         self.position = stop;
-        wire::read(&self.payload[..bytes], "a record in the spool").ok()
+        Some(&self.payload[..bytes])
     }
 
     fn accept(&mut self, note: Note) {
@@ -295,9 +328,13 @@ impl Drain {
             let counted = (pool.basis == Basis::SinceStart).then(HashSet::default);
             self.pools.insert(pool.id, PoolState { counted, ..Default::default() });
             self.builder.set_totals(pool.id, pool.opening);
+            // Only the preload library names a heap's allocator, and its blocks are aligned.
+            if pool.name == "heap" && pool.basis == Basis::Summed && !pool.allocator.is_empty() {
+                let live = &mut self.heap.insert((pool.id, LiveAddresses::default())).1;
+                live.restart(pool.opening.allocated_bytes);
+            }
         }
-        self.advance_clock(note.time_us.unwrap_or(0));
-        let time_us = note.time_us.map(|_| self.time_us);
+        let time_us = self.time_of(note.time_us);
         let mut seq = self.builder.next_seq();
         // What a pool lists has held since its last event, whatever other pools have done since.
         if let Body::Checkpoint(part) = &note.body
@@ -308,6 +345,12 @@ impl Drain {
             state.checkpoint_seq = Some(seq);
         }
         self.notes.push(Note { seq, time_us, ..note });
+    }
+
+    /// The time that a note gets, if it came with one.
+    fn time_of(&mut self, stated_us: Option<u64>) -> Option<u64> {
+        self.advance_clock(stated_us?);
+        Some(self.time_us)
     }
 
     /// Threads read the clock before they take a position, so times can arrive out of order. They
@@ -334,7 +377,7 @@ impl Drain {
             let slots = source.slots(
                 self.position..end.min(self.position.saturating_add(room.min(STAGED_SLOTS) as u64)),
             );
-            if let Some(after) = stage.fill(slots, pool, before) {
+            if let Some(after) = stage.fill(slots, pool, before, live_in(&mut self.heap, pool)) {
                 self.position += stage.slots();
                 return self.builder.extend_alike(pool, after, |batch| stage.add_to(batch, source));
             }
@@ -348,7 +391,7 @@ impl Drain {
         let (shape, plain_pools) = (slot.shape(), self.plain_pools);
         self.event(RawEvent {
             shape,
-            address: slot.data,
+            address: slot.address(),
             thread: slot.thread(),
             stack,
             ..Default::default()
@@ -364,6 +407,10 @@ impl Drain {
         state.quiet_since = Some(self.builder.next_seq().saturating_add(1));
         let mut before = state.restated.take().unwrap_or(self.builder.totals(raw.shape.pool));
         let Shape { kind, block_bytes, flags, .. } = raw.shape;
+        let mut live = live_in(&mut self.heap, raw.shape.pool);
+        if let (Kind::Allocate, Some(live)) = (kind, &mut live) {
+            live.allocate(raw.address, block_bytes);
+        }
         let was_counted = match (kind, &mut state.counted) {
             _ if raw.allocated_bytes.is_some() => true,
             (Kind::Allocate, Some(counted)) => {
@@ -373,7 +420,10 @@ impl Drain {
             (Kind::Free, Some(counted)) if raw.address != 0 => {
                 counted.remove(&raw.address) && block_bytes <= before.allocated_bytes
             }
-            (Kind::Free, _) => block_bytes <= before.allocated_bytes,
+            (Kind::Free, _) => {
+                live.is_none_or(|live| live.free(raw.address, block_bytes))
+                    && block_bytes <= before.allocated_bytes
+            }
             (Kind::FreeCompleted, _) => block_bytes <= before.pending_bytes,
             _ => true,
         };
@@ -407,6 +457,10 @@ impl Drain {
             ..Default::default()
         });
     }
+}
+
+fn live_in(heap: &mut Option<(PoolId, LiveAddresses)>, pool: PoolId) -> Option<&mut LiveAddresses> {
+    heap.as_mut().filter(|(own, _)| *own == pool).map(|(_, live)| live)
 }
 
 /// The compact event that begins with `slot`, and its stack. A record's first slot is written last,

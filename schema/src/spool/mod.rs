@@ -7,16 +7,22 @@
 
 mod slot;
 
-pub use slot::{Control, RawEvent, Slot, encode_note};
+pub use slot::{Control, RawEvent, Slot, encode_fact, encode_note};
 
 #[cfg(feature = "chunks")]
 mod codes;
 #[cfg(feature = "chunks")]
 mod drain;
 #[cfg(feature = "chunks")]
+mod live_addresses;
+#[cfg(feature = "chunks")]
+mod source;
+#[cfg(feature = "chunks")]
 mod stage;
 #[cfg(feature = "chunks")]
-pub use drain::{Drain, Losses, Progress, Source, Stop};
+pub use drain::{Drain, Losses, Progress, Stop};
+#[cfg(feature = "chunks")]
+pub use source::Source;
 
 use crate::PoolId;
 use crate::note::Ending;
@@ -47,6 +53,10 @@ pub mod word {
     pub const LOCK_LASTS: usize = 7;
     /// 1 once the process has stopped writing, although it goes on.
     pub const DETACHED: usize = 8;
+    /// Under `attach`, that command's thread id. Bit 30 is set once it has finished or died.
+    pub const ATTACHER: usize = 9;
+    /// 1 while `attach` watches the process from outside only, so that it announces no ending.
+    pub const IS_OUTSIDE: usize = 10;
     /// The next position to hand out.
     pub const HEAD: usize = 16;
     /// Everything before this position is in the trace file, and its slots may be reused.
@@ -59,8 +69,21 @@ pub mod word {
     pub const LOST_EVENTS: usize = 49;
     /// Notes dropped so far.
     pub const LOST_NOTES: usize = 50;
+    /// The kernel's peak RSS as the process read it just before it ended, and the time of that.
+    pub const FINAL_PEAK_BYTES: usize = 64;
+    pub const FINAL_PEAK_TIME_US: usize = 65;
+    /// Nonzero once the process has asked for its last census: a [`super::ExitCensus`].
+    pub const EXIT_CENSUS: usize = 66;
     /// By pool, the wrapping sum of what dropped events did to its allocated total.
     pub const LOST_BYTES: usize = super::HEADER_WORDS - super::PoolId::COUNT;
+}
+
+/// How far the census at a process's exit has got.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ExitCensus {
+    Asked = 1,
+    /// It was taken or refused, and the process may go on.
+    Answered = 2,
 }
 
 /// Why writers are dropping events.

@@ -8,13 +8,19 @@
 //! | 6-17 | block size minus request | argument (8-63) | 7 bytes of payload (8-63) |
 //! | 18-41 | block size | | |
 //! | 42-63 | thread | | |
+//!
+//! The data word of an allocation or a free is its address, with `ZEROED` and `ALIGNED` on top.
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Flags, Kind, Note, PoolId, Shape, StackId, wire};
+use crate::{FactNote, Flags, Kind, Note, PoolId, Shape, StackId, wire};
 
 const PAYLOAD_BYTES: usize = 15;
 const SHAPE_BITS: u64 = (1 << 42) - 4;
+/// No address that a program can use reaches this bit.
+const ADDRESS_BITS: u32 = 62;
+/// The flags from this bit on lie above the address.
+const LOW_FLAGS: u32 = 6;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Slot {
@@ -36,7 +42,7 @@ pub enum Control {
     Stack(StackId),
     /// A [`RawEvent`] follows, in continuation slots.
     Event { bytes: usize },
-    /// A [`Note`] follows, in continuation slots.
+    /// A [`Note`] or a [`FactNote`] follows, in continuation slots.
     Note { bytes: usize },
 }
 
@@ -64,7 +70,20 @@ impl RawEvent {
 
     /// Encodes without allocating.
     pub fn encode<'a>(&self, buffer: &'a mut [u8; RawEvent::MAX_BYTES]) -> &'a [u8] {
-        wire::write(buffer, self).unwrap_or_default()
+        let Shape { pool, kind, flags, size_bytes, block_bytes } = self.shape;
+        let mut out = wire::Numbers::new(buffer);
+        [pool.0, kind as u8, flags.0].into_iter().for_each(|byte| out.byte(byte));
+        for number in [size_bytes, block_bytes, self.address, self.time_us, self.thread.into()] {
+            out.number(number);
+        }
+        out.optional(self.stream);
+        out.optional(self.stack.map(|stack| stack.0.into()));
+        out.optional(self.allocated_bytes);
+        out.optional(self.reserved_bytes);
+        out.optional(self.private_pool.map(u64::from));
+        out.optional(self.device_free_bytes);
+        out.optional(self.source_id);
+        out.finish()
     }
 }
 
@@ -76,14 +95,22 @@ pub fn encode_note(note: &Note) -> Vec<u8> {
     bytes
 }
 
+/// A fact as it goes into the ring. Its `seq` is filled in when it comes out.
+pub fn encode_fact(fact: &FactNote) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    wire::append(&mut bytes, fact);
+    bytes
+}
+
 impl Slot {
     /// A heap event in one slot: an allocation or a free in pool 0 or 1, of a block under 16 MiB
     /// that exceeds its request by less than 4 KiB. `None` for any other event.
     #[inline(always)]
     pub fn compact(shape: &Shape, address: u64, thread: u32) -> Option<Slot> {
         let slack = shape.block_bytes.wrapping_sub(shape.size_bytes);
-        let (kind, realloc, pool) =
+        let (kind, flags, pool) =
             (shape.kind as u64, u64::from(shape.flags.0), u64::from(shape.pool.0));
+        let realloc = flags % (1 << LOW_FLAGS);
         let thread = u64::from(thread);
         let fits =
             (kind | realloc | pool) >> 1 | slack >> 12 | shape.block_bytes >> 24 | thread >> 22
@@ -94,7 +121,7 @@ impl Slot {
             | slack << 6
             | shape.block_bytes << 18
             | thread << 42;
-        fits.then_some(Slot { data: address, tag })
+        fits.then_some(Slot { data: address | flags >> LOW_FLAGS << ADDRESS_BITS, tag })
     }
 
     pub fn control(control: Control) -> Slot {
@@ -112,12 +139,18 @@ impl Slot {
     }
 
     /// The slots that carry `payload` behind a control slot.
+    #[inline]
     pub fn continuations(payload: &[u8]) -> impl Iterator<Item = Slot> {
         payload.chunks(PAYLOAD_BYTES).map(|piece| {
-            let mut bytes = [0; 16];
-            bytes[..piece.len()].copy_from_slice(piece);
-            let both = u128::from_le_bytes(bytes);
-            Slot { data: both as u64, tag: 3 << 2 | ((both >> 64) as u64) << 8 }
+            // Two words that overlap are read without a call of `memcpy`.
+            let (data, rest) = match piece.first_chunk().zip(piece.last_chunk()) {
+                Some((&first, &last)) => {
+                    let rest = u64::from_le_bytes(last) >> 8 >> (8 * (PAYLOAD_BYTES - piece.len()));
+                    (u64::from_le_bytes(first), rest)
+                }
+                None => (piece.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)), 0),
+            };
+            Slot { data, tag: 3 << 2 | rest << 8 }
         })
     }
 
@@ -140,7 +173,13 @@ impl Slot {
     /// Equal for compact slots of equal shape.
     #[inline(always)]
     pub fn shape_key(&self) -> u64 {
-        self.tag & SHAPE_BITS
+        self.tag & SHAPE_BITS | self.data >> ADDRESS_BITS
+    }
+
+    /// A compact slot's address.
+    #[inline(always)]
+    pub fn address(&self) -> u64 {
+        self.data % (1 << ADDRESS_BITS)
     }
 
     /// A compact slot's shape.
@@ -150,7 +189,7 @@ impl Slot {
         Shape {
             pool: PoolId((self.tag >> 5 & 1) as u8),
             kind: if self.tag & 4 == 0 { Kind::Allocate } else { Kind::Free },
-            flags: Flags((self.tag >> 4 & 1) as u8),
+            flags: Flags((self.tag >> 4 & 1 | self.data >> ADDRESS_BITS << LOW_FLAGS) as u8),
             size_bytes: block_bytes.wrapping_sub(self.tag >> 6 & 0xfff),
             block_bytes,
         }
@@ -173,6 +212,10 @@ impl Slot {
     #[inline(always)]
     pub fn thread(&self) -> u32 {
         (self.tag >> 42) as u32
+    }
+
+    pub(crate) fn is_control(&self) -> bool {
+        self.tag >> 2 & 3 == 2
     }
 
     /// The stack that a [`Control::Stack`] names.
@@ -208,5 +251,44 @@ impl Slot {
         let [payload @ .., _] =
             (u128::from(self.data) | u128::from(self.tag >> 8) << 64).to_le_bytes();
         payload
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_event_has_bincodes_bytes_and_comes_back_from_its_slots() {
+        let edges = [0, 250, 251, 0xffff, 0x1_0000, 0xffff_ffff, 1 << 32, u64::MAX];
+        let mut random = 1u64;
+        for round in 0..5000 {
+            let mut next = || {
+                random = random.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+                let index = (random >> 40) as usize % (edges.len() + 3);
+                if round == 0 { Some(u64::MAX) } else { edges.get(index).copied() }
+            };
+            let [a, b, c, d, e, f, g] = [(); 7].map(|()| next().unwrap_or(7));
+            let (pool, kind, flags) = (PoolId(f as u8), Kind::ALL[round % 6], Flags(g as u8));
+            let event = RawEvent {
+                shape: Shape { pool, kind, flags, size_bytes: a, block_bytes: b },
+                address: c,
+                time_us: d,
+                thread: e as u32,
+                stream: next(),
+                stack: next().map(|id| StackId(id as u32)),
+                allocated_bytes: next(),
+                reserved_bytes: next(),
+                private_pool: next().map(|id| id as u32),
+                device_free_bytes: next(),
+                source_id: next(),
+            };
+            let mut plain = Vec::new();
+            wire::append(&mut plain, &event);
+            assert_eq!(event.encode(&mut [0; _]), plain);
+            let carried: Vec<u8> = Slot::continuations(&plain).flat_map(|s| s.payload()).collect();
+            plain.resize(plain.len().next_multiple_of(PAYLOAD_BYTES), 0);
+            assert_eq!(carried, plain);
+        }
     }
 }

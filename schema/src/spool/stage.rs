@@ -2,15 +2,14 @@
 //! a loop of its own: small enough to stay in registers, and with few branches to guess.
 
 use super::codes::Codes;
+use super::live_addresses::LiveAddresses;
 use super::{Slot, Source};
-use crate::{Batch, PoolId, StackId};
+use crate::{Batch, Kind, PoolId, StackId};
 
 pub const STAGED_SLOTS: usize = 512;
 
 pub struct Stage {
-    /// Of each event's slot.
-    tags: [u64; STAGED_SLOTS],
-    addresses: [u64; STAGED_SLOTS],
+    events: [Slot; STAGED_SLOTS],
     count: usize,
     /// The events that have a stack, by their index here.
     stacks: Vec<(usize, StackId)>,
@@ -20,8 +19,7 @@ pub struct Stage {
 impl Default for Stage {
     fn default() -> Stage {
         Stage {
-            tags: [0; _],
-            addresses: [0; _],
+            events: [Slot::default(); _],
             count: 0,
             stacks: Vec::new(),
             codes: Codes::default(),
@@ -41,21 +39,27 @@ impl Stage {
     }
 
     /// Takes compact events of `pool` from the start of `slots`, as long as its allocated total covers
-    /// their frees. Returns that total after them, or `None` if it took none.
+    /// their frees, and they fit what is `live`. Returns that total after them, or `None` if it took none.
     #[inline(never)]
     pub fn fill(
         &mut self,
         mut slots: impl Iterator<Item = Slot>,
         pool: PoolId,
         allocated_bytes: u64,
+        mut live: Option<&mut LiveAddresses>,
     ) -> Option<u64> {
         let (mut count, mut total) = (0, i64::try_from(allocated_bytes).ok()?);
-        let (tags, addresses) = (&mut self.tags, &mut self.addresses);
+        let events = &mut self.events;
         let mut take = |index: usize, slot: Slot| {
             let after = total.wrapping_add(slot.change());
-            let fits = slot.is_compact_in(pool) && after >= 0 && index < STAGED_SLOTS;
+            let fits = slot.is_compact_in(pool)
+                && after >= 0
+                && index < STAGED_SLOTS
+                && live.as_mut().is_none_or(|live| {
+                    live.try_apply(slot.address(), slot.shape().kind == Kind::Free)
+                });
             if fits {
-                (tags[index], addresses[index], total) = (slot.tag, slot.data, after);
+                (events[index], total) = (slot, after);
             }
             fits
         };
@@ -78,13 +82,13 @@ impl Stage {
     #[inline(never)]
     pub fn add_to(&mut self, batch: &mut Batch, source: &impl Source) {
         let (first, count) = (batch.len(), self.count);
-        let slots = self.tags[..count].iter().map(|&tag| Slot { data: 0, tag });
+        let slots = self.events[..count].iter();
         if self.codes.is_large() {
             slots
                 .clone()
                 .for_each(|slot| source.prefetch(self.codes.first_entry(slot.shape_key())));
         }
-        batch.addresses.extend(&self.addresses[..count]);
+        batch.addresses.extend(slots.clone().map(Slot::address));
         batch.thread.set_each(first, slots.clone().map(|slot| slot.thread().into()));
         let mut next = 0;
         for &(index, stack) in &self.stacks {
@@ -98,6 +102,6 @@ impl Stage {
             batch.stack.set(first + next, None);
         }
         batch.codes.resize(first + count, 0);
-        self.codes.assign(&self.tags[..count], &mut batch.codes[first..], &mut batch.shapes);
+        self.codes.assign(&self.events[..count], &mut batch.codes[first..], &mut batch.shapes);
     }
 }

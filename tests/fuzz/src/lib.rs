@@ -9,7 +9,8 @@ mod loose;
 mod ring;
 mod story;
 
-use poolscope::analysis::{check::Tolerance, moment::Moment, trend::By};
+use poolscope::analysis::moment::Moment;
+use poolscope::diagnose::{check::Tolerance, trend::By};
 use poolscope::replay::caching::Settings;
 use poolscope::schema::record::MAGIC;
 use poolscope::units;

@@ -1,7 +1,7 @@
 """Gives a CUDA build of PyTorch the libraries that it needs to load, and device.c as its GPU.
 
-Run it with the Python that has that PyTorch. Tensors can then be made and freed on `cuda`, by the
-real allocator; nothing can be computed in them.
+Run it with the Python that has that PyTorch. Tensors can then be made and freed on `cuda` by the
+real allocator, and models can take their steps there, although nothing is computed.
 """
 
 import importlib.util
@@ -12,6 +12,12 @@ from collections import defaultdict
 from pathlib import Path
 
 DEVICE = Path(__file__).with_name("device.c")
+PARAMETERS = ", ".join(f"long {name}" for name in "abcdefghij")
+TWIN = """
+    static long (*own)();
+    if (!own) own = dlsym(dlopen("libfake_device.so", RTLD_NOW), "{}");
+    return own(a, b, c, d, e, f, g, h, i, j);
+"""
 NVML = [
     "nvmlInit",
     "nvmlInit_v2",
@@ -61,12 +67,12 @@ def install(folder: Path, scratch: Path) -> None:
     own = output("nm", "-D", "--defined-only", "--format=just-symbols", device).split()
     for library, functions in wanted(folder).items():
         # A function of the device is reached through its twin, which has no version.
-        source = '#include <dlfcn.h>\n#define OWN(n) dlsym(dlopen("libfake_device.so", 2), n)\n'
+        source = "#include <dlfcn.h>\n"
         versions = defaultdict(list)
         for name, version in functions.items():
             versions[version].append(name)
-            call = f'((long (*)())OWN("{name}"))(a, b, c, d, e)' if name in own else "0"
-            source += f"long {name}(long a, long b, long c, long d, long e) {{ return {call}; }}\n"
+            body = TWIN.format(name) if name in own else "return 0;"
+            source += f"long {name}({PARAMETERS}) {{ {body} }}\n"
         script = "".join(f"{v} {{ {'; '.join(names)}; }};" for v, names in versions.items() if v)
         (scratch / "stubs.c").write_text(source)
         (scratch / "versions").write_text(script or "{ global: *; };")

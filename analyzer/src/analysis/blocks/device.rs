@@ -4,7 +4,7 @@ use poolscope_schema::Event;
 use poolscope_schema::note::{Pool, Sample};
 use serde::Serialize;
 
-use crate::analysis::{gpu, is_gpu};
+use crate::analysis::gpu;
 use crate::trace::Trace;
 
 /// A GPU's memory, or the machine's for a pool on the host. Other processes use it too.
@@ -41,7 +41,7 @@ impl Physical {
     }
 
     fn sampled(trace: &Trace, pool: &Pool, sample: &Sample) -> Option<Physical> {
-        if !is_gpu(&pool.name) {
+        if !trace.meta().description(pool.id).is_on_device() {
             return Some(Physical {
                 used_bytes: sample.machine_used_bytes,
                 free_bytes: sample.machine_available_bytes,

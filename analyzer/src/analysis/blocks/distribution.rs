@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::each_block;
-use crate::analysis::state::{BlockState, Layout, PoolState};
+use crate::analysis::state::{BlockState, Layout, PoolState, sum};
 use crate::units::MIB;
 
 const EDGES: usize = 11;
@@ -34,17 +34,28 @@ fn size_edges(sizes: impl Iterator<Item = u64>) -> Vec<u64> {
 
 pub(super) fn of(state: &PoolState, layout: Option<&Layout>, is_device: bool) -> Vec<SizeRange> {
     let mut sizes = Vec::new();
-    each_block(state, layout, |_, extent| sizes.push((extent.size_bytes, extent.state())));
+    each_block(state, layout, |_, extent| sizes.push((extent.size_bytes, extent.state(), 1)));
+    of_counts(&sizes, layout.is_some(), is_device)
+}
+
+/// `sizes` says how many blocks there are of a size and a state.
+pub(super) fn of_counts(
+    sizes: &[(u64, BlockState, u64)],
+    knows_free: bool,
+    is_device: bool,
+) -> Vec<SizeRange> {
+    let count_from =
+        |least: u64| sum(sizes.iter().filter(|size| size.0 >= least).map(|size| size.2));
     // The customary edges would put nearly all of a heap into their first range.
-    let large = sizes.iter().filter(|(bytes, _)| *bytes >= MIB).count();
-    let customary = large * 10 >= sizes.len() || (is_device && large > 0);
+    let large = count_from(MIB);
+    let customary = large * 10 >= count_from(0) || (is_device && large > 0);
     let edges = if customary {
         CUSTOMARY_EDGES_MIB.iter().map(|mib| mib * MIB).collect()
     } else {
-        size_edges(sizes.iter().map(|(bytes, _)| *bytes))
+        size_edges(sizes.iter().map(|size| size.0))
     };
 
-    let none_free = layout.map(|_| 0);
+    let none_free = knows_free.then_some(0);
     let mut ranges: Vec<SizeRange> = (0..=edges.len())
         .map(|index| SizeRange {
             from_bytes: edges[..index].last().copied().unwrap_or(0),
@@ -54,7 +65,7 @@ pub(super) fn of(state: &PoolState, layout: Option<&Layout>, is_device: bool) ->
             ..Default::default()
         })
         .collect();
-    for (bytes, state) in sizes {
+    for &(bytes, state, blocks) in sizes {
         let range = &mut ranges[edges.partition_point(|&edge| edge <= bytes)];
         let (count, total) = match state {
             BlockState::Used => (&mut range.used_blocks, &mut range.used_bytes),
@@ -63,8 +74,8 @@ pub(super) fn of(state: &PoolState, layout: Option<&Layout>, is_device: bool) ->
                 (range.free_blocks.get_or_insert(0), range.free_bytes.get_or_insert(0))
             }
         };
-        *count += 1;
-        *total = total.saturating_add(bytes);
+        *count += blocks;
+        *total = total.saturating_add(bytes.saturating_mul(blocks));
     }
     ranges
 }

@@ -2,22 +2,24 @@
 
 mod device;
 mod distribution;
+pub mod heap;
 mod map;
 mod parts;
 
-use poolscope_schema::note::{Basis, Block, Segment};
-use poolscope_schema::{Columns, Event, Flags, Kind};
+use poolscope_schema::note::{Block, Segment};
+use poolscope_schema::{Columns, Event, Flags, Kind, PoolId};
 use serde::Serialize;
 
 pub use device::Physical;
 pub use distribution::SizeRange;
+use heap::HeapPages;
 pub use map::{Bar, Map, Section};
 pub use parts::{Part, PartName};
 
 use super::moment::Position;
 use super::sites::{Frame, Stacks};
+use super::state::bounded::BoundedState;
 use super::state::{BlockState, Caveat, Extent, Layout, Pin, PoolState, Selection, sum};
-use crate::analysis::is_gpu;
 use crate::trace::Trace;
 
 /// The most blocks that are named for one pin.
@@ -71,6 +73,8 @@ pub struct Blocks {
     /// 1 - largest free block / free bytes.
     pub fragmentation: Option<f64>,
     pub physical: Option<Physical>,
+    #[serde(skip)]
+    pub is_on_device: bool,
     /// The request of an allocation that failed at this moment.
     pub failed_request_bytes: Option<u64>,
     /// Active bytes in blocks that cannot be listed.
@@ -83,6 +87,9 @@ pub struct Blocks {
     pub pins: Option<Vec<Pinned>>,
     /// The idle memory of all pins, listed or not.
     pub pinned_bytes: Option<u64>,
+    /// Of a heap, its resident pages at the census nearest to the moment.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub heap: Option<HeapPages>,
     /// By address.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub blocks: Option<Vec<Row>>,
@@ -120,10 +127,56 @@ pub struct Pinned {
 }
 
 impl Blocks {
+    /// As [`Blocks::of`]. Where the blocks were summed, the tables count them and no list has them.
+    pub(crate) fn of_bounded(
+        trace: &Trace,
+        bounded: &BoundedState,
+        at: Position,
+        options: &Options,
+    ) -> Blocks {
+        let mut blocks = Blocks::of(trace, &bounded.state, at, options);
+        let Some(summed) = &bounded.summed else { return blocks };
+        let state = |is_pending| if is_pending { BlockState::Pending } else { BlockState::Used };
+        let sizes = summed
+            .counts
+            .iter()
+            .map(|(&(bytes, is_pending), &count)| (bytes, state(is_pending), count));
+        let sizes: Vec<_> = sizes.collect();
+        let is_on_device = trace.meta().description(bounded.state.pool).is_on_device();
+        blocks.distribution = distribution::of_counts(&sizes, false, is_on_device);
+        let mut part = Part::default();
+        part.name.name.clone_from(&blocks.pool);
+        sizes.iter().for_each(|&(bytes, state, count)| part.add_live(bytes, state, count));
+        let has_requests =
+            trace.meta().pool(bounded.state.pool).is_some_and(|pool| pool.has_request_sizes);
+        let is_whole = has_requests && part.used_bytes == blocks.allocated_bytes;
+        blocks.requested_bytes =
+            is_whole.then(|| part.used_bytes.saturating_sub(summed.rounding_bytes));
+        blocks.parts = vec![part];
+        blocks.remarks.push(summed.remark());
+        blocks
+    }
+
+    /// Adds a heap's pages. If their census fits the moment, what is idle there counts as free.
+    pub fn add_heap_pages(&mut self, trace: &Trace, pool: PoolId, limit: usize) {
+        self.heap = HeapPages::near(trace, pool, self.at.next_seq, limit);
+        let Some(pages) = &self.heap else { return };
+        let idle_bytes = pages.idle.bytes;
+        let moved_bytes = pages.allocated_bytes.abs_diff(self.allocated_bytes);
+        if self.free_bytes.is_none() && moved_bytes <= idle_bytes / 10 {
+            self.free_bytes = Some(idle_bytes);
+            self.largest_free_bytes = Some(pages.largest_idle_bytes);
+            self.fragmentation = shortfall(self.largest_free_bytes, self.free_bytes);
+            self.free_is_estimated = pages.seq != self.at.next_seq || pages.unplaced_bytes > 0;
+            self.pinned_bytes = Some(pages.pinners_bytes);
+        }
+    }
+
     /// `state` is the pool's at `at`.
     pub fn of(trace: &Trace, state: &PoolState, at: Position, options: &Options) -> Blocks {
         let declared = trace.meta().pool(state.pool).cloned().unwrap_or_default();
         let layout = state.layout();
+        let description = trace.meta().description(state.pool);
         let parts = parts::Parts::of(trace, state, layout.as_ref());
         let all_pins = layout.as_ref().map(Layout::pins);
         let pins = all_pins.as_ref().map(|pins| &pins[..pins.len().min(options.limit)]);
@@ -175,12 +228,16 @@ impl Blocks {
             free_is_estimated: layout.is_some()
                 && state.caveats.iter().any(Caveat::blurs_free_blocks),
             idle_share: shortfall(Some(totals.active_bytes()), totals.reserved_bytes)
-                .filter(|_| declared.basis != Basis::Paddle),
+                .filter(|_| description.allocator.reports_current_totals()),
             fragmentation: shortfall(largest_free_bytes, free_bytes),
             physical: Physical::at(trace, &declared, state.seq, failure.as_ref()),
+            is_on_device: description.is_on_device(),
             failed_request_bytes: failure.map(|failure| failure.shape.size_bytes),
             unlisted_bytes: state.unlisted_bytes,
-            distribution: distribution::of(state, layout.as_ref(), is_gpu(&declared.name)),
+            distribution: match description.sampling() {
+                Some(_) => Default::default(),
+                None => distribution::of(state, layout.as_ref(), description.is_on_device()),
+            },
             free_blocks: layout.as_ref().map(|layout| {
                 let free = layout.free_blocks().into_iter();
                 let free = free.filter(|(s, extent)| selected(Some(s), extent)).take(free_limit);
@@ -196,6 +253,7 @@ impl Blocks {
                 all.sort_by_key(|row| row.address);
                 all
             }),
+            heap: None,
             remarks: caveats.chain(rows.stacks.remarks().iter().cloned()).collect(),
             parts: parts.list,
         }

@@ -71,9 +71,8 @@ impl Parts {
         });
 
         let keys: Vec<Key> = parts.keys().copied().collect();
-        let declared = trace.meta().pool(state.pool);
         let has_classes = keys.iter().any(|key| key.small)
-            || declared.is_some_and(|pool| pool.allocator.starts_with("pytorch-caching"));
+            || trace.meta().description(state.pool).allocator.is_pytorch_caching();
         let has_streams = keys.iter().any(|key| key.stream != keys[0].stream);
         for (key, part) in &mut parts {
             let class = if key.small { "small" } else { "large" };
@@ -89,7 +88,8 @@ impl Parts {
             ];
             let mut name = words.into_iter().flatten().collect::<Vec<_>>().join(", ");
             if name.is_empty() {
-                name = declared.map(|pool| pool.name.clone()).unwrap_or_default();
+                name =
+                    trace.meta().pool(state.pool).map(|pool| pool.name.clone()).unwrap_or_default();
             }
             part.name = PartName { name, class, stream: key.stream, private_pool };
         }
@@ -104,20 +104,26 @@ impl Parts {
 }
 
 impl Part {
-    fn add(&mut self, segment: Option<&Segment>, extent: &Extent) {
-        let (state, bytes) = (extent.state(), extent.size_bytes);
+    /// Counts `blocks` of one size. Free ones are left out.
+    pub(super) fn add_live(&mut self, bytes: u64, state: BlockState, blocks: u64) {
+        let all_bytes = bytes.saturating_mul(blocks);
         match state {
             BlockState::Used => {
-                self.used_blocks += 1;
-                self.used_bytes = self.used_bytes.saturating_add(bytes);
+                self.used_blocks += blocks;
+                self.used_bytes = self.used_bytes.saturating_add(all_bytes);
                 self.largest_used_bytes = self.largest_used_bytes.max(bytes);
             }
             BlockState::Pending => {
-                self.pending_blocks += 1;
-                self.pending_bytes = self.pending_bytes.saturating_add(bytes);
+                self.pending_blocks += blocks;
+                self.pending_bytes = self.pending_bytes.saturating_add(all_bytes);
             }
             BlockState::Free => {}
         }
+    }
+
+    fn add(&mut self, segment: Option<&Segment>, extent: &Extent) {
+        let (state, bytes) = (extent.state(), extent.size_bytes);
+        self.add_live(bytes, state, 1);
         let Some(segment) = segment else { return };
         let add = |total: &mut Option<u64>, more: u64| {
             *total = Some(total.unwrap_or(0).saturating_add(more));

@@ -56,6 +56,7 @@ pub(super) struct Plan<'a> {
     pub timeline: Timeline,
     /// A piece that is no wider than this many columns is drawn from its summary.
     pub summarized_columns: Option<u32>,
+    pub most_dots: u64,
 }
 
 pub(super) struct Gathered {
@@ -257,7 +258,7 @@ impl Plan<'_> {
             Requests::Hidden => {}
             // A summary that understates its counts must not make this list grow without end.
             Requests::Dots(dots) => {
-                let room = (super::MOST_DOTS as usize).saturating_sub(dots.len());
+                let room = (self.most_dots as usize).saturating_sub(dots.len());
                 dots.extend(selected(Kind::Allocate).take(room));
             }
             Requests::Density(density) => {

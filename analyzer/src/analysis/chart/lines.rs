@@ -19,6 +19,8 @@ pub struct LineChart {
     /// How many values or samples the first line stands for.
     pub points: usize,
     pub lines: Vec<Line>,
+    /// The series for which there was no room. Those of a log that rise most come first.
+    pub omitted_series: usize,
     pub landmarks: Landmarks,
 }
 
@@ -55,10 +57,16 @@ impl LineChart {
             let marked = points(0).filter(|(_, point)| !point.marker.is_empty());
             landmarks.marks = timeline.marks(marked.map(|(x, point)| (x, &point.marker)));
         }
+        let limit = first_limit(trace, shown.len()).map(|(name, bytes)| Line {
+            name,
+            is_limit: true,
+            points: vec![(timeline.from, bytes), (timeline.to, bytes)],
+        });
         Some(LineChart {
             timeline,
             points: points(0).count(),
-            lines: shown.clone().filter_map(line).collect(),
+            lines: shown.clone().filter_map(line).chain(limit).collect(),
+            omitted_series: series.len() - shown.len(),
             landmarks,
         })
     }
@@ -82,9 +90,19 @@ impl LineChart {
             timeline,
             points,
             lines,
+            omitted_series: 0,
             landmarks: timeline.landmarks(trace),
         })
     }
+}
+
+/// The limit of a log's first member, and its name among the `shown` members.
+fn first_limit(trace: &Trace, shown: usize) -> Option<(String, u64)> {
+    let first = trace.meta().members().next()?;
+    let is_shared =
+        trace.meta().members().take(shown).all(|own| own.limit_bytes == first.limit_bytes);
+    let name = if is_shared { "limit".to_owned() } else { format!("limit of {}", first.series) };
+    Some((name, first.limit_bytes?))
 }
 
 /// One trace among several on a chart.
@@ -138,6 +156,8 @@ pub struct Overlay {
     pub timeline: Timeline,
     pub contenders: Vec<Contender>,
     pub are_ranks: bool,
+    /// Each line counts its events from its own first one, because their sequence ids differ.
+    pub is_aligned: bool,
 }
 
 impl Overlay {
@@ -166,9 +186,18 @@ impl Overlay {
                 .zip(apart)
                 .for_each(|(contender, apart)| contender.is_outlier = apart);
         }
+        // Ranks make different numbers of heap events before their first tensor. By sequence id,
+        // each would be a sliver at a place of its own.
+        let start = |contender: &Contender| contender.line.points[0].0;
+        let is_aligned =
+            axis == XAxis::Seq && contenders.windows(2).any(|two| start(&two[0]) != start(&two[1]));
+        for contender in contenders.iter_mut().filter(|_| is_aligned) {
+            let first = start(contender);
+            contender.line.points.iter_mut().for_each(|point| point.0 -= first.min(point.0));
+        }
         let xs =
             || contenders.iter().flat_map(|contender| &contender.line.points).map(|point| point.0);
         let timeline = Timeline { axis, from: xs().min()?, to: xs().max()?, columns };
-        Some(Overlay { timeline, contenders, are_ranks })
+        Some(Overlay { timeline, contenders, are_ranks, is_aligned })
     }
 }

@@ -3,6 +3,8 @@
 mod density;
 mod gather;
 mod lines;
+mod resident;
+mod roles;
 #[cfg(test)]
 mod tests;
 mod timeline;
@@ -13,6 +15,8 @@ use gather::{Gathered, Plan};
 pub use lines::{Contender, LineChart, Overlay};
 use poolscope_schema::note::Pool;
 use poolscope_schema::{Columns, Kind, Totals};
+pub use resident::{PartBand, ResidentChart};
+pub use roles::RoleChart;
 use serde::Serialize;
 pub use timeline::{Band, Gauge, Hole, Landmarks, Line, Timeline, XAxis};
 
@@ -24,9 +28,6 @@ use crate::scan::{Filter, Progress, fold_pieces};
 use crate::trace::Trace;
 use crate::{Error, Result};
 
-/// More requests than this are drawn as a density.
-const MOST_DOTS: u64 = 10_000;
-
 #[derive(Debug, Clone)]
 pub struct Options {
     pub axis: XAxis,
@@ -36,6 +37,8 @@ pub struct Options {
     pub rows: u8,
     /// False for the curves alone.
     pub requests: bool,
+    /// More requests than this are drawn as a density.
+    pub most_dots: u64,
     /// With more events than this, pieces as narrow as a cell of the density are not decoded.
     pub most_decoded_events: u64,
     /// The samples to overlay.
@@ -50,6 +53,7 @@ impl Default for Options {
             columns: 1680,
             rows: 160,
             requests: true,
+            most_dots: 10_000,
             most_decoded_events: 20_000_000,
             gauges: Vec::new(),
         }
@@ -155,7 +159,7 @@ impl Chart {
             landmarks: timeline.landmarks(trace),
             samples: timeline.samples(trace, &options.gauges, device),
             capacity_bytes: pool.capacity_bytes.or_else(|| capacity_at_failure(trace, pool)),
-            caveat: caveat(pool.basis),
+            caveat: caveat(trace.meta(), pool),
         })
     }
 }
@@ -201,6 +205,7 @@ fn plan<'a>(
         seqs,
         timeline: Timeline { axis: options.axis, from, to, columns: options.columns.max(1) },
         summarized_columns: is_large.then_some(Density::CELL_COLUMNS),
+        most_dots: options.most_dots,
     }
 }
 
@@ -208,12 +213,14 @@ fn empty_requests(plan: &Plan, own: &PoolTally, options: &Options) -> Requests {
     let has_outline = plan.trace.detail_begins().is_some_and(|seq| seq > plan.seqs.start);
     match own.requests() {
         _ if !options.requests => Requests::Hidden,
-        Some(all) if all.count > MOST_DOTS || has_outline => Requests::Density(Density::new(
-            (all.smallest_bytes, all.largest_bytes),
-            options.log_sizes,
-            plan.timeline.columns,
-            options.rows.max(1).into(),
-        )),
+        Some(all) if all.count > options.most_dots || has_outline => {
+            Requests::Density(Density::new(
+                (all.smallest_bytes, all.largest_bytes),
+                options.log_sizes,
+                plan.timeline.columns,
+                options.rows.max(1).into(),
+            ))
+        }
         _ => Requests::Dots(Vec::new()),
     }
 }

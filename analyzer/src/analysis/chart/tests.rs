@@ -1,5 +1,8 @@
 //! Holds a chart's numbers against the events, one by one.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
 use poolscope_schema::Event;
 
 use super::*;
@@ -28,6 +31,7 @@ fn x_of(event: &Event, axis: XAxis) -> u64 {
 
 #[test]
 fn each_slice_keeps_the_extremes_of_its_events_and_no_event_is_lost() {
+    let with_events = AtomicUsize::new(0);
     for_each_case(400, |case| {
         let options = random_options(case);
         let (chart, pool) = chart(&case.trace, case, &options);
@@ -56,6 +60,7 @@ fn each_slice_keeps_the_extremes_of_its_events_and_no_event_is_lost() {
         let selected: Vec<Event> =
             case.selected().into_iter().filter(|e| e.shape.pool == pool).collect();
         let Some((first, last)) = selected.first().zip(selected.last()) else { return };
+        with_events.fetch_add(1, Relaxed);
         for event in own().filter(|event| (first.seq..=last.seq).contains(&event.seq)) {
             assert_eq!(
                 chart.slices.iter().filter(|slice| slice.seqs.contains(&event.seq)).count(),
@@ -72,6 +77,8 @@ fn each_slice_keeps_the_extremes_of_its_events_and_no_event_is_lost() {
             ),
         }
     });
+    let with_events = with_events.into_inner();
+    assert!(with_events >= 100, "only {with_events} cases selected any event");
 }
 
 #[test]
@@ -97,12 +104,14 @@ fn the_dots_and_failures_are_the_selected_ones() {
 
 #[test]
 fn a_density_counts_every_request_and_keeps_the_extremes() {
+    let densities = AtomicUsize::new(0);
     for_each_case(300, |case| {
         // One outlined event is enough to turn the dots into a density.
         let Some(first) = case.events.first().copied() else { return };
         let (trace, options) = (case.budgeted(1), random_options(case));
         let (chart, pool) = chart(&trace, case, &options);
         let Requests::Density(found) = &chart.requests else { return };
+        densities.fetch_add(found.counts.iter().any(|&count| count > 0).into(), Relaxed);
         let mut plain = Density { counts: vec![0; found.counts.len()], ..found.clone() };
         let outline_is_known =
             Tally::of(&trace, &case.filter, &Progress::default()).undecided_events == 0;
@@ -124,6 +133,8 @@ fn a_density_counts_every_request_and_keeps_the_extremes() {
         };
         assert_eq!(outline(found), outline(&plain));
     });
+    let densities = densities.into_inner();
+    assert!(densities >= 30, "only {densities} cases drew a density with requests in it");
 }
 
 #[test]

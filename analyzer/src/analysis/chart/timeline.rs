@@ -11,11 +11,10 @@ use crate::trace::{At, Trace};
 const MOST_DEPTHS: usize = 3;
 const MOST_JOINED_MARKS: usize = 3;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum XAxis {
     /// Sequence ids
-    #[value(alias = "sequence")]
     Seq,
     /// Time since the start
     Time,
@@ -69,7 +68,7 @@ pub struct Line {
     pub points: Vec<(u64, u64)>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Gauge {
     /// The process's resident memory
     Rss,
@@ -78,7 +77,6 @@ pub enum Gauge {
     /// The machine's used memory
     Machine,
     /// The GPUs' used memory
-    #[value(alias = "gpu")]
     Device,
 }
 

@@ -24,10 +24,11 @@ pub fn pair<'a>(before: &[&'a Site], after: &[&'a Site]) -> Vec<Pair<'a>> {
         [&path, &file_name, &|site| if in_both(site) { file_name(site) } else { "" }];
     let (mut pairs, mut left) = (Vec::new(), [before.to_vec(), after.to_vec()]);
     for place in places {
-        let mut functions: BTreeMap<(&str, String), [Vec<&Site>; 2]> = BTreeMap::new();
+        let mut functions: BTreeMap<(&str, Vec<String>), [Vec<&Site>; 2]> = BTreeMap::new();
         for (side, sites) in std::mem::take(&mut left).into_iter().enumerate() {
             for site in sites {
-                let function = site.own().map(function_name).unwrap_or_default();
+                let frames = site.own().into_iter().chain(site.whole().map(|whole| whole.1));
+                let function = frames.map(function_name).collect();
                 functions.entry((place(site), function)).or_default()[side].push(site);
             }
         }
@@ -35,7 +36,9 @@ pub fn pair<'a>(before: &[&'a Site], after: &[&'a Site]) -> Vec<Pair<'a>> {
             if sides.iter().any(Vec::is_empty) {
                 left.iter_mut().zip(sides).for_each(|(left, sites)| left.extend(sites));
             } else {
-                sides.iter_mut().for_each(|sites| sites.sort_by_key(|site| position(site)));
+                sides
+                    .iter_mut()
+                    .for_each(|sites| sites.sort_by_key(|&site| (position(site), &site.name)));
                 pairs.extend(with_moved_lines(align(&sides[0], &sides[1])));
             }
         }

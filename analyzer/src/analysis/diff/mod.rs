@@ -1,17 +1,22 @@
 //! Two runs compared: peaks by pool and phase, and the call sites that explain the change.
 
+mod change;
 mod matching;
-
-use std::cmp::Reverse;
+mod resident;
 
 use foldhash::HashMap;
 use poolscope_schema::PoolId;
 use serde::Serialize;
 
+pub use change::{Change, Holders, SiteDiff};
+pub use resident::ProcessDiff;
+
 use super::moment::Moment;
 use super::outcome::Status;
-use super::sites::{Frame, Site};
-use super::state::Selection;
+use super::process::has_census;
+use super::roles;
+use super::sites::{Splits, Wrappers};
+use super::state::{Selection, nearest_with_sites};
 use super::summary::{PhaseReport, PoolReport, TraceSummary};
 use super::top::{self, Top};
 use crate::Result;
@@ -20,26 +25,6 @@ use crate::trace::Trace;
 
 /// The highest of fewer samples than this says little about a run.
 const FEWEST_SAMPLES: u64 = 4;
-
-/// A figure in both runs. `None` is unknown, or absent from that run.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
-pub struct Change {
-    pub before: Option<u64>,
-    pub after: Option<u64>,
-    pub change: Option<i128>,
-}
-
-impl Change {
-    pub fn new(before: Option<u64>, after: Option<u64>) -> Change {
-        let change =
-            before.zip(after).map(|(before, after)| i128::from(after) - i128::from(before));
-        Change { before, after, change }
-    }
-
-    fn of<T>([before, after]: [Option<&T>; 2], figure: impl Fn(&T) -> Option<u64>) -> Change {
-        Change::new(before.and_then(&figure), after.and_then(&figure))
-    }
-}
 
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Run {
@@ -70,40 +55,6 @@ pub struct PhaseDiff {
     pub peak_reserved_bytes: Change,
 }
 
-/// A call site in one run or in both.
-#[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct SiteDiff {
-    /// In the later run, if it is there.
-    pub name: String,
-    /// In the earlier run; `None` if it held nothing there.
-    pub before_name: Option<String>,
-    pub before_bytes: u64,
-    pub after_bytes: u64,
-    pub change_bytes: i128,
-    pub before_blocks: u64,
-    pub after_blocks: u64,
-    /// One standard error of the change, where stacks were sampled.
-    pub error_bytes: Option<u64>,
-    /// Innermost first.
-    pub frames: Vec<Frame>,
-}
-
-/// Who holds the memory of one pool, at the same moment of each run.
-#[derive(Debug, Clone, Default, PartialEq, Serialize)]
-pub struct Holders {
-    pub pool: String,
-    pub before_at: String,
-    pub after_at: String,
-    pub live_bytes: Change,
-    pub estimated: bool,
-    /// Those that changed, by the size of the change.
-    pub sites: Vec<SiteDiff>,
-    /// The changed sites beyond the limit, and the sum of their changes.
-    pub other_sites: usize,
-    pub other_change_bytes: i128,
-    pub unchanged_sites: usize,
-}
-
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Diff {
     pub before: Run,
@@ -113,7 +64,13 @@ pub struct Diff {
     /// `None` if either run cannot name its call sites; a remark says why.
     #[serde(flatten)]
     pub holders: Option<Holders>,
+    /// What a training job's tensors are for, at the moment at which its sites are compared.
+    pub roles: Option<roles::Comparison>,
     pub peak_rss_bytes: Change,
+    /// Both peaks of RSS are the kernel's own figures, and not merely the highest samples.
+    pub peak_rss_is_exact: bool,
+    /// `None` unless both runs have a census, and no filter was given.
+    pub process: Option<ProcessDiff>,
     pub remarks: Vec<String>,
 }
 
@@ -123,6 +80,8 @@ pub struct Request {
     pub filters: FilterArgs,
     /// Leaves out the pools other than the two that are given.
     pub only_given_pools: bool,
+    /// The call sites are to be those of the whole process.
+    pub of_process: bool,
     /// The most call sites.
     pub limit: usize,
 }
@@ -148,12 +107,15 @@ impl Side<'_> {
 
     fn peak_rss_bytes(&self) -> Option<u64> {
         let system = self.summary.system.as_ref();
-        system.filter(|system| system.samples >= FEWEST_SAMPLES)?.peak_rss_bytes
+        system.filter(|own| own.peak_rss_is_exact || own.samples >= FEWEST_SAMPLES)?.peak_rss_bytes
     }
 }
 
 impl Diff {
     pub fn of(before: Side, after: Side, request: &Request) -> Result<Diff> {
+        if let Some((was, is)) = before.trace.zip(after.trace) {
+            Wrappers::share([was, is]);
+        }
         let given = [&before.pool, &after.pool];
         let is_given = |side: usize, pool: &PoolReport| Some(&pool.name) == given[side].as_ref();
         let (own_was, rest_was): (Vec<_>, Vec<_>) = before.pools().partition(|p| is_given(0, p));
@@ -190,14 +152,30 @@ impl Diff {
         if before.trace.is_none() || after.trace.is_none() {
             remarks.push("call sites are not compared: a saved summary has none".to_owned());
         }
+        let process = match before.trace.zip(after.trace) {
+            Some((was, is)) if request.of_process => {
+                Some(ProcessDiff::of([was, is], &request.at, request.limit, &mut remarks)?)
+            }
+            Some((was, is)) if request.filters.is_empty() && has_census(was) && has_census(is) => {
+                ProcessDiff::of([was, is], &request.at, request.limit, &mut Vec::new()).ok()
+            }
+            _ => None,
+        };
         let holders = match (before.recorded_pool(), after.recorded_pool(), pools.first()) {
+            _ if request.of_process => process.as_ref().map(|own| own.holders.clone()),
             (Some(was), Some(is), Some(pool)) => {
                 Holders::of(&pool.name, [was, is], request, &mut remarks)?
             }
             _ => None,
         };
+        let both = before.recorded_pool().zip(after.recorded_pool());
+        let both = both.filter(|_| request.filters.is_empty());
+        let roles = both.and_then(|both| roles::Comparison::of(both.into(), &request.at));
         let rss = |side: &Side| side.peak_rss_bytes().filter(|_| request.filters.is_empty());
         let peak_rss_bytes = Change::new(rss(&before), rss(&after));
+        let peak_rss_is_exact = [&before, &after]
+            .iter()
+            .all(|side| side.summary.peak_rss().is_some_and(|own| own.is_exact));
         let [before_run, after_run] = [before.summary, after.summary].map(|summary| Run {
             path: summary.path,
             command: summary.command,
@@ -205,7 +183,17 @@ impl Diff {
             lost_events: summary.lost_events,
         });
         remarks.dedup();
-        Ok(Diff { before: before_run, after: after_run, pools, holders, peak_rss_bytes, remarks })
+        Ok(Diff {
+            before: before_run,
+            after: after_run,
+            pools,
+            holders,
+            roles,
+            peak_rss_bytes,
+            peak_rss_is_exact,
+            process,
+            remarks,
+        })
     }
 }
 
@@ -258,34 +246,33 @@ impl Holders {
         request: &Request,
         remarks: &mut Vec<String>,
     ) -> Result<Option<Holders>> {
-        let mut tops = Vec::new();
+        // A moment that a run lacks is the user's mistake. Stacks that it lacks are not.
         for (trace, pool) in sides {
-            // A moment that a run lacks is the user's mistake. Stacks that it lacks are not.
-            request.at.resolve(trace, pool)?;
-            let top = Selection::new(trace, &request.filters).and_then(|selection| {
-                let (at, by) = (request.at.clone(), Some(top::By::Site));
-                Top::of(trace, pool, &top::Request { at, by, selection, ..Default::default() })
-            });
-            match top {
-                Ok(top) => {
-                    let path = trace.path().display();
-                    remarks.extend(top.remarks.iter().map(|remark| format!("{path}: {remark}")));
-                    tops.push(top);
-                }
-                Err(error) => {
-                    remarks.push(format!("call sites are not compared: {error}; {}", error.help()));
-                    return Ok(None);
-                }
-            }
+            nearest_with_sites(trace, pool, &request.at)?;
         }
-        let [was, is] =
-            [0, 1].map(|side| tops[side].sites.iter().map(|row| &row.site).collect::<Vec<_>>());
-        let mut sites: Vec<SiteDiff> =
-            matching::pair(&was, &is).into_iter().filter_map(SiteDiff::of).collect();
-        let all_sites = sites.len();
-        sites.retain(|site| site.change_bytes != 0);
-        sites.sort_by_key(|site| (Reverse(site.change_bytes.abs()), site.name.clone()));
-        let others = sites.split_off(request.limit.min(sites.len()));
+        let rank = |side: usize, splits: Option<&Splits>| {
+            let (trace, pool) = sides[side];
+            let (at, by, splits) = (request.at.clone(), Some(top::By::Site), splits.cloned());
+            let selection = Selection::new(trace, &request.filters)?;
+            Top::of(trace, pool, &top::Request { at, by, selection, splits, ..Default::default() })
+        };
+        let tops = match Splits::alike(rank, |top| &top.splits) {
+            Ok(tops) => tops,
+            Err(error) => {
+                remarks.push(format!("call sites are not compared: {error}; {}", error.help()));
+                return Ok(None);
+            }
+        };
+        for ((trace, _), top) in sides.iter().zip(&tops) {
+            let path = trace.path().display();
+            remarks.extend(top.remarks.iter().map(|remark| format!("{path}: {remark}")));
+        }
+        let [sites, rows] =
+            [[&tops[0].sites, &tops[1].sites], [&tops[0].rows, &tops[1].rows]].map(|sides| {
+                let [was, is] =
+                    sides.map(|rows| rows.iter().map(|row| &row.site).collect::<Vec<_>>());
+                matching::pair(&was, &is)
+            });
         let live =
             |top: &Top| if top.filter.is_some() { top.live_bytes } else { top.allocated_bytes };
         Ok(Some(Holders {
@@ -294,29 +281,7 @@ impl Holders {
             after_at: tops[1].at.description.clone(),
             live_bytes: Change::new(Some(live(&tops[0])), Some(live(&tops[1]))),
             estimated: tops.iter().any(|top| top.estimated),
-            other_sites: others.len(),
-            other_change_bytes: others.iter().map(|site| site.change_bytes).sum(),
-            unchanged_sites: all_sites - sites.len() - others.len(),
-            sites,
+            ..Holders::ranked(sites, rows, request.limit)
         }))
-    }
-}
-
-impl SiteDiff {
-    fn of([was, is]: [Option<&Site>; 2]) -> Option<SiteDiff> {
-        let shown = is.or(was)?;
-        let [before_bytes, after_bytes] = [was, is].map(|site| site.map_or(0, |site| site.bytes));
-        let errors = [was, is].into_iter().filter_map(|site| Some(site?.error_bytes? as f64));
-        Some(SiteDiff {
-            name: shown.name.clone(),
-            before_name: was.map(|site| site.name.clone()),
-            before_bytes,
-            after_bytes,
-            change_bytes: i128::from(after_bytes) - i128::from(before_bytes),
-            before_blocks: was.map_or(0, |site| site.blocks),
-            after_blocks: is.map_or(0, |site| site.blocks),
-            error_bytes: errors.reduce(f64::hypot).map(|bytes| bytes.round() as u64),
-            frames: shown.frames.clone(),
-        })
     }
 }

@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 use object::{Object, ObjectSection, ObjectSymbol, ReadCache, SymbolKind};
 use poolscope_schema::note::Module;
 
+use super::debuginfod::{self, URLS_VARIABLE, hex};
 use super::frame::base_name;
+use super::rank::is_runtime_module;
 
 /// Names more directories to search, separated as in `PATH`.
 const SEARCH_VARIABLE: &str = "POOLSCOPE_DEBUG_PATH";
@@ -89,13 +91,20 @@ pub(super) fn find(module: &Module, directories: &[PathBuf]) -> DebugFiles {
         }
     }
 
+    // The runtime libraries' frames are never sites, so they are not worth a download.
+    if !found.iter().any(|file| file.has_lines) && !is_runtime_module(&module.path) {
+        found.splice(..0, fetch(&module.build_id));
+    }
+
     let remark = match (found.is_empty(), was_there) {
         (false, _) => module.build_id.is_empty().then(|| format!("{}{NO_BUILD_ID}", module.path)),
         (true, was_there) => Some(format!(
-            "{} {}, so its frames have no names: put that build or its debug file in a directory \
-             named by {SEARCH_VARIABLE}, or run `poolscope convert` where it is",
+            "{} {}, so its frames have no names: put that build{} or its debug file in a directory \
+             named by {SEARCH_VARIABLE}, or run `poolscope convert` where it is{}",
             module.path,
             if was_there { "is not the build that was recorded" } else { "cannot be read here" },
+            build_id_in_brackets(module),
+            fetch_failure(module).unwrap_or_default(),
         )),
     };
     let usable = found
@@ -104,17 +113,46 @@ pub(super) fn find(module: &Module, directories: &[PathBuf]) -> DebugFiles {
     DebugFiles { usable: usable.collect(), remark }
 }
 
+/// The remark on a module that is here, but lacks the names of some frames.
+pub(super) fn lacks_symbols(module: &Module) -> String {
+    let lead =
+        format!("{}{} lacks the names of some frames", module.path, build_id_in_brackets(module));
+    if module.build_id.is_empty() {
+        return format!("{lead}: build it with -g, and do not strip it");
+    }
+    let or_fetch = fetch_failure(module).unwrap_or_else(|| format!(", or set {URLS_VARIABLE}"));
+    format!("{lead}: install its debug package (-dbgsym or -debuginfo){or_fetch}")
+}
+
+fn build_id_in_brackets(module: &Module) -> String {
+    if module.build_id.is_empty() {
+        String::new()
+    } else {
+        format!(" (build id {})", hex(&module.build_id))
+    }
+}
+
+fn fetch_failure(module: &Module) -> Option<String> {
+    debuginfod::failure(&module.build_id).map(|reason| format!("; debuginfod failed: {reason}"))
+}
+
+fn fetch(build_id: &[u8]) -> Option<Identity> {
+    let is_right = |path: &Path| identify(path).is_some_and(|file| file.build_id == build_id);
+    identify(&debuginfod::fetch(build_id, is_right)?)
+}
+
 fn find_supplement(file: &Identity, directories: &[PathBuf]) -> Option<PathBuf> {
     let (path, build_id) = file.supplement.as_ref()?;
     let linked = file.path.canonicalize().ok()?.parent()?.join(path);
     let by_id = directories.iter().filter_map(|directory| by_build_id(directory, build_id));
     let mut places = std::iter::once(linked).chain(by_id);
-    places.find(|place| identify(place).is_some_and(|other| other.build_id == *build_id))
+    let is_right = |place: &PathBuf| identify(place).is_some_and(|own| own.build_id == *build_id);
+    places.find(is_right).or_else(|| Some(fetch(build_id)?.path))
 }
 
 fn by_build_id(directory: &Path, build_id: &[u8]) -> Option<PathBuf> {
     let (first, rest) = build_id.split_first()?;
-    let rest: String = rest.iter().map(|byte| format!("{byte:02x}")).collect();
+    let rest = hex(rest);
     Some(directory.join(format!(".build-id/{first:02x}/{rest}.debug")))
 }
 

@@ -55,24 +55,45 @@ impl Frame {
     /// The function without the arguments and template parameters of C++ and Rust.
     pub fn short_function(&self) -> String {
         let label = self.function_label();
-        if !label.contains("::") && !label.ends_with(')') || label.contains("operator") {
-            return label;
+        match closure_owner(&label) {
+            Some(owner) => shortened(owner) + "::{lambda}",
+            None => shortened(&label),
         }
-        let (mut short, mut depth, mut previous) = (String::new(), 0usize, ' ');
-        for c in label.chars() {
-            // A bracket that follows no name, as in `<T as Trait>::f`, is part of the name.
-            let follows_name = previous.is_alphanumeric() || matches!(previous, '_' | '>' | ']');
-            match c {
-                '<' | '(' if depth > 0 || follows_name => depth += 1,
-                '>' if previous == '-' => {}
-                '>' | ')' if depth > 0 => depth -= 1,
-                _ if depth == 0 => short.push(c),
-                _ => {}
-            }
-            previous = c;
-        }
-        without_return_type(short.trim_end_matches(" const")).to_owned()
     }
+}
+
+/// The function that defines the C++ lambda which `label` is or runs. Without debug information, a
+/// lambda is known only by the template that it was inlined into, such as `std::function`'s.
+fn closure_owner(label: &str) -> Option<&str> {
+    let end = ["::$_", "::{lambda"].iter().filter_map(|mark| label.find(mark)).min()?;
+    let mut depth = 0;
+    let begins_argument = |c: char| {
+        depth += i32::from(matches!(c, '>' | ')')) - i32::from(matches!(c, '<' | '('));
+        depth < 0 || depth == 0 && c == ','
+    };
+    let start = label[..end].rfind(begins_argument).map_or(0, |at| at + 1);
+    let runs_it = ["nvoke", "::operator()", "callback_fn"].iter().any(|word| label.contains(word));
+    (start == 0 || runs_it).then(|| label[start..end].trim_matches([' ', '&']))
+}
+
+fn shortened(label: &str) -> String {
+    if !label.contains("::") && !label.ends_with(')') || label.contains("operator") {
+        return label.to_owned();
+    }
+    let (mut short, mut depth, mut previous) = (String::new(), 0usize, ' ');
+    for c in label.chars() {
+        // A bracket that follows no name, as in `<T as Trait>::f`, is part of the name.
+        let follows_name = previous.is_alphanumeric() || matches!(previous, '_' | '>' | ']');
+        match c {
+            '<' | '(' if depth > 0 || follows_name => depth += 1,
+            '>' if previous == '-' => {}
+            '>' | ')' if depth > 0 => depth -= 1,
+            _ if depth == 0 => short.push(c),
+            _ => {}
+        }
+        previous = c;
+    }
+    without_return_type(short.trim_end_matches(" const")).to_owned()
 }
 
 impl fmt::Display for Frame {

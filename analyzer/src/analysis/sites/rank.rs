@@ -3,17 +3,25 @@
 //! A stack's site is its innermost frame of the highest rank. Nothing in a trace says whose code
 //! a frame is, so the rules go by where files are installed and by well-known names.
 
+use poolscope_schema::note::COMPILED_CODE;
+
 use super::frame::{Frame, base_name, without_return_type};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Rank {
-    /// Allocators and their thin wrappers, and what starts a process or a thread.
+    /// Allocators and their thin wrappers, and what starts a process, a thread or an import.
     Plumbing,
+    /// A function that the trace shows to pass requests on to the allocator.
+    Wrapper,
     /// A language's standard library, or a framework's core.
     Runtime,
+    /// An address in a program or a library that has no symbol for it.
+    Nameless,
     /// Installed code of others.
     Library,
     Own,
+    /// The user's JavaScript or Java, which says more than the runtime's native code.
+    Script,
     /// Under an interpreter, any Python frame says more than a native one.
     PythonRuntime,
     PythonLibrary,
@@ -71,6 +79,9 @@ pub(super) fn rank(frame: &Frame) -> Rank {
 }
 
 fn python(file: &str) -> Rank {
+    if file.starts_with("<frozen importlib") {
+        return Rank::Plumbing;
+    }
     let in_framework = |path: &str| FRAMEWORKS.iter().any(|package| path.starts_with(package));
     if let Some((_, installed)) = file.rsplit_once("-packages/") {
         return if in_framework(installed) { Rank::PythonRuntime } else { Rank::PythonLibrary };
@@ -79,7 +90,9 @@ fn python(file: &str) -> Rank {
     let standard = lower.contains("/lib/python3")
         || lower.contains("/lib64/python3")
         || (lower.contains("/python3") || lower.contains("conda")) && lower.contains("/lib/");
-    let generated = ["<frozen", "<built-in", "<eval_with_key"].iter().any(|p| file.starts_with(p))
+    let made_up = ["<frozen", "<built-in", "<eval_with_key", "<poolscope>"];
+    let generated = made_up.iter().any(|p| file.starts_with(p))
+        || file.contains("/_poolscope_agent/")
         || file.contains("/torchinductor_");
     // The profiler cuts off the directory of installed packages.
     if standard || generated || in_framework(file) || file.contains("/pytorch/torch/") {
@@ -109,6 +122,10 @@ fn native(frame: &Frame, file: &str) -> Rank {
         Rank::Runtime
     } else if module.is_empty() && frame.line.is_none() {
         if function.is_empty() { Rank::Plumbing } else { Rank::Runtime }
+    } else if module == COMPILED_CODE {
+        compiled(function, file)
+    } else if function.is_empty() && file.is_empty() {
+        Rank::Nameless
     } else if holds(file, LIBRARY_PATHS)
         || module.contains(".so")
             && (starts(module, LIBRARY_DIRECTORIES) || holds(module, LIBRARY_PATHS))
@@ -116,6 +133,19 @@ fn native(frame: &Frame, file: &str) -> Rank {
         Rank::Library
     } else {
         Rank::Own
+    }
+}
+
+/// The rank of a frame that Node or Java compiled while it ran.
+fn compiled(function: &str, file: &str) -> Rank {
+    let is_javas = ["java.", "javax.", "jdk.", "sun."].iter().any(|own| function.starts_with(own));
+    let is_stub = file.is_empty() && (!function.contains('.') || function.contains([':', ' ']));
+    if is_stub {
+        Rank::Plumbing
+    } else if is_javas || file.starts_with("node:") || file.contains("/node_modules/") {
+        Rank::Library
+    } else {
+        Rank::Script
     }
 }
 
@@ -145,6 +175,23 @@ pub(super) fn is_runtime_module(path: &str) -> bool {
 /// Beyond this frame lies only the `main` that the compiler wrote.
 pub(super) fn starts_rust_program(frame: &Frame) -> bool {
     frame.function.as_deref().is_some_and(|name| name.starts_with("std::rt::lang_start"))
+}
+
+/// True if autograd itself asked for the memory. `frames` begin at the allocator.
+pub(super) fn makes_autograd_nodes(frames: &[Frame]) -> bool {
+    let mut functions = frames.iter().filter_map(|frame| frame.function.as_deref()).map(owner);
+    let is_passed = |name: &&str| {
+        ["operator new", "malloc", "std::", "__gnu_cxx::"].iter().any(|p| name.starts_with(p))
+    };
+    let asker = functions
+        .find(|name| !is_passed(name))
+        .and_then(|name| name.strip_prefix("torch::autograd::"));
+    let makers = ["VariableType::", "Node::", "SavedVariable::", "collect_next_edges"];
+    asker.is_some_and(|name| makers.iter().any(|maker| name.starts_with(maker)))
+}
+
+pub(super) fn is_compiled(frame: &Frame) -> bool {
+    frame.module.as_deref() == Some(COMPILED_CODE)
 }
 
 /// True for the entry to one of PyTorch's operators.

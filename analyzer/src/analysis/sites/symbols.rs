@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use addr2line::Loader;
 use foldhash::HashMap;
-use poolscope_schema::note::{self, FrameRef, Module, Stack};
+use poolscope_schema::note::{self, COMPILED_CODE, FrameRef, Module};
 use poolscope_schema::{Body, Note};
 use rayon::prelude::*;
 
-use super::Frame;
 use super::debug_files::{self, DebugFiles};
 use super::demangle::demangle;
+use super::frame::Frame;
+use super::perf_map;
 use super::rank::is_runtime_module;
 use crate::trace::Trace;
 use crate::units::counted;
@@ -23,9 +24,9 @@ pub(super) struct Found {
     pub remarks: Vec<String>,
 }
 
-pub(super) fn look_up<'a>(trace: &Trace, stacks: impl Iterator<Item = &'a Stack>) -> Found {
+pub(super) fn look_up<'a>(trace: &Trace, places: impl Iterator<Item = &'a FrameRef>) -> Found {
     let meta = trace.meta();
-    let places: foldhash::HashSet<&FrameRef> = stacks.flat_map(|stack| &stack.frames).collect();
+    let places: foldhash::HashSet<&FrameRef> = places.collect();
     let mut wanted: BTreeMap<u32, BTreeSet<u64>> = BTreeMap::new();
     for place in places {
         if let FrameRef::Code { module, offset } = *place
@@ -34,11 +35,19 @@ pub(super) fn look_up<'a>(trace: &Trace, stacks: impl Iterator<Item = &'a Stack>
             wanted.entry(module).or_default().insert(offset);
         }
     }
-    let directories = debug_files::search_path(trace.path());
+    let mut directories = debug_files::search_path(trace.path());
+    // A process that `attach` has joined may be in a container, and may still be running.
+    let pid = meta.process.pid.filter(|_| meta.is_attached());
+    directories.extend(pid.map(|pid| format!("/proc/{pid}/root").into()));
     let per_module: Vec<Found> = wanted
         .par_iter()
         .filter_map(|(id, offsets)| {
             let module = meta.modules.get(id)?;
+            if module.path == COMPILED_CODE {
+                let named = perf_map::frames(&meta.process, &directories, offsets).into_iter();
+                let frames = named.map(|(address, frame)| ((*id, address), vec![frame])).collect();
+                return Some(Found { frames, remarks: Vec::new() });
+            }
             Some(in_module(module, debug_files::find(module, &directories), offsets))
         })
         .collect();
@@ -132,7 +141,7 @@ pub struct Embedding {
 /// Resolves every native frame that the trace does not already name.
 pub fn embed_symbols(trace: &Trace) -> Embedding {
     let meta = trace.meta();
-    let Found { frames, remarks } = look_up(trace, meta.stacks.values());
+    let Found { frames, remarks } = look_up(trace, meta.stacks.values().flat_map(|s| &s.frames));
     let mut unused = (0..=u32::MAX).filter(|id| !meta.frames.contains_key(id));
     let mut ids: HashMap<Frame, u32> = HashMap::default();
     let mut notes = Vec::new();

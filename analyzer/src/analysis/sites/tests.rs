@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use poolscope_schema::note::{self, Block, FrameRef, Module, Stack, StackMode};
-use poolscope_schema::{Body, Note, TraceWriter};
+use poolscope_schema::{Body, Note, StackId, TraceWriter};
 
 use super::*;
 use crate::trace::Trace;
@@ -97,6 +97,26 @@ fn an_allocator_of_the_programs_own_is_passed_over() {
     assert_site(&stack, "Parser::node (parser.cc:7)");
     assert_site(&stack[..2], "Arena::grow (arena.cc:7)");
     assert_site(&[stack[0], stack[2]], "Arena::grow (arena.cc:7)");
+}
+
+#[test]
+fn a_lambda_is_named_by_the_function_that_defines_it() {
+    for function in [
+        "absl::RemoteInvoker<false, void, xla::Job::Run(absl::Span<int const>, bool) &&::$_2&&, >(absl::State*)",
+        "xla::Job::Run(std::map<int, int>)::{lambda()#1}::operator()() const",
+    ] {
+        assert_site(&[&format!("{function}||/bin/app")], "xla::Job::Run::{lambda} (app)");
+    }
+    assert_site(&["sort_by<main::{lambda(int)#1}>(int*)||/bin/app"], "sort_by (app)");
+}
+
+#[test]
+fn compiled_code_is_the_site_only_where_it_has_a_name() {
+    let [native, launcher] =
+        ["deflateInit2_||/usr/lib/libz.so.1", "main|/src/launcher.c|/bin/java"];
+    assert_site(&[native, "Interpreter||[compiled]", launcher], "deflateInit2_ (libz.so.1)");
+    let compiled = ["java.util.zip.Deflater.init||[compiled]", "shop.Export.zip||[compiled]"];
+    assert_site(&[native, compiled[0], compiled[1], launcher], "shop.Export.zip ([compiled])");
 }
 
 #[test]

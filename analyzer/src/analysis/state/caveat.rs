@@ -2,16 +2,26 @@
 
 use std::fmt;
 
+use poolscope_schema::PoolId;
 use poolscope_schema::note::Basis;
 
 use super::held::{Census, Held};
 use super::{PoolState, overlap, sum};
 use crate::trace::Trace;
-use crate::units::{count, counted, size};
+use crate::units::{count, counted, round_size, size};
+use crate::{Error, Result};
 
 /// Its `Display` is a sentence for the user.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Caveat {
+    /// The heap is light.
+    Sampled {
+        interval_bytes: u64,
+    },
+    /// The site history left out the stacks that held up to this much.
+    SmallStacks {
+        bytes: u64,
+    },
     /// Events are missing between the last checkpoint and this instant.
     Gap {
         events: Option<u64>,
@@ -57,6 +67,16 @@ impl Caveat {
 impl fmt::Display for Caveat {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match *self {
+            Caveat::Sampled { interval_bytes } => write!(
+                f,
+                "the heap is light: its figures are estimates from about one block for each {}",
+                round_size(interval_bytes),
+            ),
+            Caveat::SmallStacks { bytes } => write!(
+                f,
+                "the size budget did not keep the smallest stacks, each of which held at most {}",
+                size(bytes),
+            ),
             Caveat::Gap { events } => write!(
                 f,
                 "{} events are missing before this moment: blocks allocated in the gap are not \
@@ -113,9 +133,22 @@ impl fmt::Display for Caveat {
     }
 }
 
+/// Refuses a light heap, which does not know `what`.
+pub fn needs_exact_heap(trace: &Trace, pool: PoolId, what: &str) -> Result<()> {
+    if trace.meta().sampling(pool).is_none() {
+        return Ok(());
+    }
+    let needed = format!("record of {what}, because its heap is light and holds only a sample");
+    Err(Error::lacks(trace.path(), needed, "this needs `poolscope record --heap exact`"))
+}
+
 /// Sets the state's caveats and its unlisted bytes.
 pub(super) fn account(trace: &Trace, held: &Held, census: Census, state: &mut PoolState) {
     let caveats = &mut state.caveats;
+    let sampling = trace.meta().sampling(state.pool);
+    caveats.extend(sampling.map(|own| Caveat::Sampled { interval_bytes: own.interval_bytes }));
+    let cutoff_bytes = held.levels.map(|own| own.1).filter(|&bytes| bytes > 0);
+    caveats.extend(cutoff_bytes.map(|bytes| Caveat::SmallStacks { bytes }));
     // The end lies beyond whatever was lost after the last event, unless a checkpoint stands there.
     let at_end = held.seq >= trace.end_seq() && held.from_seq < held.seq;
     let followed = held.from_seq..if at_end { u64::MAX } else { held.seq };
@@ -144,7 +177,7 @@ pub(super) fn account(trace: &Trace, held: &Held, census: Census, state: &mut Po
         caveats.push(Caveat::SinceStart);
     }
     // Paddle's totals are not those after the event, so they cannot be held against the blocks.
-    if basis != Some(Basis::Paddle) {
+    if trace.meta().description(state.pool).allocator.reports_current_totals() {
         let active_bytes = state.totals.active_bytes();
         state.unlisted_bytes = active_bytes.saturating_sub(listed_bytes);
         if state.unlisted_bytes > 0 {

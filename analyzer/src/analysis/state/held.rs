@@ -2,7 +2,7 @@
 
 use poolscope_schema::live::LiveSet;
 use poolscope_schema::note::{Block, Checkpoint, SiteTotal};
-use poolscope_schema::{Flags, PoolId};
+use poolscope_schema::{Flags, PoolId, Totals};
 use rayon::prelude::*;
 
 use super::remainder::ByClass;
@@ -20,6 +20,8 @@ pub(super) struct Held {
     /// Holds no blocks.
     pub segments: LiveSet,
     pub site_totals: Vec<SiteTotal>,
+    /// At an instant of the site history: the totals, and the most that a stack it omits can hold.
+    pub levels: Option<(Totals, u64)>,
     /// As [`LiveSet::unmatched_frees`].
     pub unmatched_frees: ByClass,
     /// How many allocations had an address, and how many had none.
@@ -45,6 +47,15 @@ impl Held {
 
     /// Fills in who allocated each block, from another view of the same instant.
     pub fn learn_origins(&mut self, other: &Held) {
+        // A budget may have kept blocks only as totals. Their size names their site if just one has it.
+        let only_site = |block: &Block| {
+            let own = SiteTotal { stack: None, blocks: 1, block_bytes: block.block_bytes };
+            let mut alike =
+                other.site_totals.iter().filter(|all| all.size_class() == own.size_class());
+            let first = alike.next()?;
+            let is_same_size = first.block_bytes / first.blocks.max(1) == block.block_bytes;
+            first.stack.filter(|_| is_same_size && alike.next().is_none())
+        };
         for block in &mut self.blocks {
             let found = other.blocks.binary_search_by_key(&block.address, |known| known.address);
             if let Ok(known) = found.map(|index| &other.blocks[index])
@@ -53,19 +64,15 @@ impl Held {
                 block.seq = block.seq.or(known.seq);
                 block.thread = block.thread.or(known.thread);
                 block.stack = block.stack.or(known.stack);
+            } else if block.stack.is_none() {
+                block.stack = only_site(block);
             }
         }
     }
 
     /// Applies the events up to, and not including, `seq`.
     pub fn follow(&mut self, trace: &Trace, pool: PoolId, seq: u64) {
-        let append = |mut all: Vec<Block>, mut more: Vec<Block>| {
-            all.append(&mut more);
-            all
-        };
-        self.blocks =
-            self.survivors(trace, pool, seq).fold(Vec::new, |all, b| all.push(*b), append);
-        self.blocks.par_sort_unstable_by_key(|block| block.address);
+        self.blocks = self.survivors(trace, pool, seq).list();
     }
 }
 

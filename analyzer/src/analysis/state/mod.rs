@@ -5,10 +5,14 @@
 //! live blocks.
 
 mod addresses;
+mod bookmark;
+pub(crate) mod bounded;
 mod caveat;
 mod follow;
 mod held;
 mod layout;
+mod levels;
+mod lives;
 mod pins;
 mod remainder;
 mod selection;
@@ -23,15 +27,19 @@ use poolscope_schema::chunk::{ChunkDecoder, Curve};
 use poolscope_schema::note::{Block, CheckpointReason, Segment};
 use poolscope_schema::{Columns, Flags, Kind, PoolId, Totals};
 
-pub use caveat::Caveat;
+pub use bookmark::Bookmark;
+pub use caveat::{Caveat, needs_exact_heap};
 use held::{Census, Held};
 pub use layout::{BlockState, Extent, Layout, SegmentLayout};
+pub use levels::{nearest_with_sites, site_history};
+pub use lives::{Birth, Fate, follow_lives};
 pub use pins::Pin;
 pub use remainder::Remainder;
 pub use selection::Selection;
 
+use super::moment::only_outline;
 use crate::trace::{CheckpointRef, Trace};
-use crate::{Error, Result, units};
+use crate::{Error, Result};
 
 /// One pool, just before the event [`PoolState::seq`].
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -93,7 +101,7 @@ impl<'a> States<'a> {
     pub fn at(&mut self, seq: u64) -> Result<PoolState> {
         let mut held = self.start(seq)?;
         held.follow(self.trace, self.pool, seq);
-        self.last = Some(held.clone());
+        self.last = held.levels.is_none().then(|| held.clone());
         self.describe_listed(held)
     }
 
@@ -135,6 +143,7 @@ impl<'a> States<'a> {
 
         let base = usable().rfind(|c| !is_snapshot(c));
         let floor = base.map_or(earliest, |base| base.seq);
+        let last = last.or_else(|| bookmark::before(trace, pool, seq));
         let resumed = last.filter(|held| (floor..=seq).contains(&held.seq));
         let mut held = resumed
             .or_else(|| base.map(|base| Held::load(trace, base)))
@@ -152,6 +161,7 @@ impl<'a> States<'a> {
             held = Some(listed);
         }
 
+        let held = held.or_else(|| Held::of_levels(trace, pool, seq));
         held.ok_or_else(|| only_outline(trace, pool, &format!("before event {seq}")))
     }
 
@@ -183,7 +193,7 @@ impl<'a> States<'a> {
                  snapshot, a newer profiler trace, or `poolscope record`",
             ));
         }
-        let known = totals_before(self.trace, self.pool, held.seq);
+        let known = totals_before(self.trace, self.pool, held.seq).or(held.levels.map(|own| own.0));
         let listed_bytes = census.bytes.saturating_sub(census.pending_bytes);
         let unlisted_bytes =
             known.map_or(0, |own| own.allocated_bytes.saturating_sub(listed_bytes));
@@ -217,29 +227,8 @@ impl<'a> States<'a> {
     }
 }
 
-/// The refusal of a moment whose events a budget took. `when` is such as `before event 12`.
-pub fn only_outline(trace: &Trace, pool: PoolId, when: &str) -> Error {
-    let kept = |reason| trace.checkpoints().iter().any(|c| (c.pool, c.reason) == (pool, reason));
-    let mut moments = String::new();
-    for (reason, name) in
-        [(CheckpointReason::Peak, "`--at peak`, "), (CheckpointReason::Failure, "`--at oom`, ")]
-    {
-        moments += if kept(reason) { name } else { "" };
-    }
-    let detail = trace.detail_begins().unwrap_or(0);
-    let time = trace.time_of(detail).map(|us| format!(" (after {})", units::duration(us)));
-    Error::lacks(
-        trace.path(),
-        format!("list of the blocks {when}: its size budget kept only an outline"),
-        format!(
-            "use {moments}a moment from event {detail} on{}, or record with a larger --max-size",
-            time.unwrap_or_default()
-        ),
-    )
-}
-
 /// The pool's totals just before `seq`; `None` inside an outline.
-fn totals_before(trace: &Trace, pool: PoolId, seq: u64) -> Option<Totals> {
+pub(crate) fn totals_before(trace: &Trace, pool: PoolId, seq: u64) -> Option<Totals> {
     let begun = trace.pieces().partition_point(|piece| piece.seqs.start < seq);
     for piece in trace.pieces()[..begun].iter().rev() {
         let summary = trace.summary(piece);

@@ -10,10 +10,7 @@ use poolscope_schema::Flags;
 use poolscope_schema::note::{Block, Segment};
 
 use super::{BlockState, Layout, SegmentLayout};
-
-/// PyTorch's page sizes for expandable segments.
-const SMALL_PAGE_BYTES: u64 = 2 << 20;
-const LARGE_PAGE_BYTES: u64 = 20 << 20;
+use crate::pytorch_settings::{DEFAULT_LARGE_SEGMENT_BYTES, GRANULE_BYTES};
 
 /// Live blocks, and the idle memory that could be returned if they all were freed.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -42,11 +39,11 @@ fn page_bytes(segment: &Segment) -> u64 {
     if !segment.flags.has(Flags::EXPANDABLE) {
         segment.size_bytes.max(1)
     } else if !segment.flags.has(Flags::SMALL)
-        && segment.size_bytes.is_multiple_of(LARGE_PAGE_BYTES)
+        && segment.size_bytes.is_multiple_of(DEFAULT_LARGE_SEGMENT_BYTES)
     {
-        LARGE_PAGE_BYTES
+        DEFAULT_LARGE_SEGMENT_BYTES
     } else {
-        SMALL_PAGE_BYTES
+        GRANULE_BYTES
     }
 }
 

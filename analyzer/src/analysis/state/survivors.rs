@@ -10,6 +10,7 @@ use foldhash::HashSet;
 use poolscope_schema::chunk::ChunkDecoder;
 use poolscope_schema::note::Block;
 use poolscope_schema::{Batch, Columns, Flags, StackId};
+use rayon::slice::ParallelSliceMut;
 
 use super::addresses::AddressSet;
 use super::stretch::{Action, Steps, Stretch};
@@ -41,6 +42,17 @@ struct Found {
 }
 
 impl Survivors<'_> {
+    /// The blocks, by address.
+    pub fn list(self) -> Vec<Block> {
+        let append = |mut all: Vec<Block>, mut more: Vec<Block>| {
+            all.append(&mut more);
+            all
+        };
+        let mut blocks = self.fold(Vec::new, |all, block| all.push(*block), append);
+        blocks.par_sort_unstable_by_key(|block| block.address);
+        blocks
+    }
+
     /// Folds the blocks, on several cores and in no stated order. No argument may use rayon.
     pub fn fold<T: Send>(
         self,

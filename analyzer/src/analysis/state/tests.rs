@@ -231,6 +231,20 @@ fn a_snapshot_gives_the_blocks_and_the_events_their_origins() {
 }
 
 #[test]
+fn a_snapshots_block_gets_the_only_site_that_a_budget_kept_for_its_size() {
+    let total = |id, bytes| SiteTotal { stack: Some(StackId(id)), blocks: 1, block_bytes: bytes };
+    let sites = vec![total(1, 8), total(2, 64), total(3, 64)];
+    let blocks = vec![block(16, 8), block(64, 64), block(128, 64)];
+    let notes = [
+        checkpoint(0, CheckpointReason::Budget, Checkpoint { sites, ..Default::default() }),
+        checkpoint(1, CheckpointReason::Snapshot, Checkpoint { blocks, ..Default::default() }),
+    ];
+    let state = PoolState::at(&plain(vec![event(Kind::Failed, 0, 8)], &notes), POOL, 1).unwrap();
+    let stacks: Vec<_> = state.blocks.iter().map(|block| block.stack).collect();
+    assert_eq!(stacks, [Some(StackId(1)), None, None]);
+}
+
+#[test]
 fn a_pool_without_addresses_is_refused() {
     let trace = plain(vec![Event { address: None, ..event(Kind::Allocate, 0, 8) }], &[]);
     let refusal = PoolState::at(&trace, POOL, 1).unwrap_err();

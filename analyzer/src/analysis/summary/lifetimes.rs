@@ -1,8 +1,8 @@
 //! How long blocks live, from allocation to free. Memory is in proportion to the live blocks.
 
 use foldhash::HashMap;
-use poolscope_schema::note::{Basis, Pool};
-use poolscope_schema::{Columns, Event, Kind};
+use poolscope_schema::note::Pool;
+use poolscope_schema::{Columns, Event, Kind, Shape};
 use serde::Serialize;
 
 use super::histogram::{EventBin, Histogram, TimeBin};
@@ -24,6 +24,8 @@ pub struct Lifetimes {
 struct Birth {
     seq: u64,
     time_us: Option<u64>,
+    /// What the event stands for.
+    blocks: u64,
     size_bytes: u64,
 }
 
@@ -36,25 +38,31 @@ impl Lifetimes {
         progress: &Progress,
     ) -> Option<Lifetimes> {
         // Paddle gives an allocation and its free one id, and 0 to every block that it did not see.
-        let (column, identity): (_, fn(&Event) -> Option<u64>) = match pool.basis {
-            Basis::Paddle => (Columns::SOURCE_ID, |event| event.source_id.filter(|&id| id != 0)),
-            _ => (Columns::ADDRESS, |event| event.address),
-        };
+        let allocator = trace.meta().description(pool.id).allocator;
+        let (column, identity): (_, fn(&Event) -> Option<u64>) =
+            if allocator.pairs_events_by_source_id() {
+                (Columns::SOURCE_ID, |event| event.source_id.filter(|&id| id != 0))
+            } else {
+                (Columns::ADDRESS, |event| event.address)
+            };
         if !trace.has(column) {
             return None;
         }
         let mut live: HashMap<u64, Birth> = HashMap::default();
         let (mut by_events, mut by_time) = (Histogram::<10>::default(), Histogram::<10>::default());
-        let mut unknown = 0;
+        let (mut unknown, sampling) = (0, trace.meta().sampling(pool.id));
         let mut visit = |event: &Event| match (event.shape.kind, identity(event)) {
             _ if event.shape.pool != pool.id => {}
             (Kind::Allocate, None) => unknown += u64::from(filter.matches(event)),
             (Kind::Allocate, Some(block)) => {
-                let size_bytes = event.shape.size_bytes;
+                let Shape { size_bytes, block_bytes, .. } = event.shape;
+                let (blocks, size_bytes) = sampling.map_or((1, size_bytes), |sampling| {
+                    (sampling.blocks(size_bytes, block_bytes).round() as u64, block_bytes)
+                });
                 let replaced = match filter.matches(event) {
                     true => live.insert(
                         block,
-                        Birth { seq: event.seq, time_us: event.time_us, size_bytes },
+                        Birth { seq: event.seq, time_us: event.time_us, blocks, size_bytes },
                     ),
                     false => live.remove(&block),
                 };
@@ -62,9 +70,12 @@ impl Lifetimes {
             }
             (Kind::Free, Some(block)) => {
                 let Some(birth) = live.remove(&block) else { return };
-                by_events.add(event.seq.saturating_sub(birth.seq), 1, birth.size_bytes);
+                // A light heap's ids count only its samples.
+                if sampling.is_none() {
+                    by_events.add(event.seq.saturating_sub(birth.seq), 1, birth.size_bytes);
+                }
                 if let Some((born, freed)) = birth.time_us.zip(event.time_us) {
-                    by_time.add(freed.saturating_sub(born), 1, birth.size_bytes);
+                    by_time.add(freed.saturating_sub(born), birth.blocks, birth.size_bytes);
                 }
             }
             _ => {}
@@ -80,7 +91,7 @@ impl Lifetimes {
         Some(Lifetimes {
             by_events: by_events.bins(),
             by_time: by_time.bins(),
-            never_freed: live.len() as u64,
+            never_freed: live.values().map(|b| b.blocks).fold(0, u64::saturating_add),
             never_freed_bytes: live.values().map(|b| b.size_bytes).fold(0, u64::saturating_add),
             unknown,
         })

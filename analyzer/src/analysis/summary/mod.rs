@@ -2,6 +2,8 @@
 
 mod histogram;
 mod lifetimes;
+mod light;
+mod openings;
 mod runs;
 mod spans;
 mod system;
@@ -16,19 +18,22 @@ use histogram::Histogram;
 pub use histogram::{Bin, EventBin, SizeBin, TimeBin};
 pub use lifetimes::Lifetimes;
 use poolscope_schema::Kind;
+use poolscope_schema::fact::Description;
 use poolscope_schema::note::{Basis, Point, Pool};
-pub use runs::{Outlier, Runs, stand_apart};
+pub use runs::{Outlier, RunTotal, Runs, stand_apart};
 use serde::{Deserialize, Serialize};
 pub use spans::{PhaseReport, SpanStats, phase_reports};
 pub use system::{DeviceReport, SystemReport, UnexplainedRss};
 pub use tally::{PoolTally, Tally};
 
-use super::outcome::{self, Interest, Outcome, Weight};
+use super::outcome::{self, Outcome, Weight};
 use super::phases::{self, SpanIndex};
+use super::process::{Footprint, PeakRss};
+use super::unseen::{self, Blind};
 use crate::Error;
 use crate::analysis::reach::is_prelude;
 use crate::scan::{Filter, Progress};
-use crate::trace::Trace;
+use crate::trace::{Meta, Trace};
 
 /// What to find out. The default is everything but lifetimes, of all events.
 #[derive(Debug, Clone, Default)]
@@ -79,6 +84,9 @@ pub struct TraceSummary {
     pub gaps: Vec<GapReport>,
     pub damage: Vec<String>,
     pub remarks: Vec<String>,
+    /// What the recording should have held and does not.
+    #[serde(skip_deserializing)]
+    pub unseen: Vec<Blind>,
     /// Where single events begin, if a budget took the earlier ones.
     pub detail_begins_seq: Option<u64>,
     /// Events before that point which the filter might select. They are left out.
@@ -89,6 +97,9 @@ pub struct TraceSummary {
     /// Phases and lifetimes were not looked for.
     #[serde(skip)]
     pub is_brief: bool,
+    /// What the process adds to its run's total. A saved summary has none.
+    #[serde(skip)]
+    pub footprint: Option<Footprint>,
 }
 
 /// Totals are `None` where they are unknown, or where the filter selects none of the pool's events.
@@ -116,9 +127,21 @@ pub struct PoolReport {
     pub capacity_bytes: Option<u64>,
     /// What the totals mean, where that is not the usual.
     pub caveat: Option<String>,
+    /// A saved summary has none: see [`PoolReport::description`].
+    #[serde(skip)]
+    pub described: Option<Description>,
     /// As [`is_prelude`].
     #[serde(rename = "until_tensors")]
     pub is_prelude: bool,
+    /// Set for a light heap. Its totals, its counts and its sizes are then estimates, apart from
+    /// `ooms` and a phase's `allocations`, which count events.
+    pub sample_interval_bytes: Option<u64>,
+    pub estimated: bool,
+    /// One standard error of a light heap's peak and of its final total, at most.
+    pub peak_error_bytes: Option<u64>,
+    pub final_error_bytes: Option<u64>,
+    /// As [`Description::is_beside_tensors`].
+    pub beside_tensors: bool,
     /// False where the sizes of requests are really those of their blocks.
     pub has_request_sizes: bool,
     pub requested_bytes: u64,
@@ -147,6 +170,9 @@ pub struct SeriesReport {
     pub last_bytes: u64,
     pub least_bytes: u64,
     pub peak_bytes: u64,
+    /// It stands for one GPU, container or process of a log.
+    pub is_member: bool,
+    pub limit_bytes: Option<u64>,
 }
 
 impl TraceSummary {
@@ -154,7 +180,7 @@ impl TraceSummary {
         let (meta, filter) = (trace.meta(), &request.filter);
         let (process, tally) = (&meta.process, Tally::of(trace, filter, progress));
         let spans = SpanIndex::new(meta);
-        let pools = meta.pools.iter().filter(|pool| filter.matches_pool(pool.id));
+        let pools = filter.pools(meta);
         let pools =
             pools.map(|pool| PoolReport::of(trace, pool, &tally, &spans, request, progress));
         let pools = pools.collect();
@@ -193,11 +219,13 @@ impl TraceSummary {
             gaps: gaps.collect(),
             damage: trace.damage().iter().map(ToString::to_string).collect(),
             remarks: meta.remarks.clone(),
+            unseen: unseen::of(trace),
             detail_begins_seq: trace.detail_begins(),
             undecided_events: tally.undecided_events,
             is_brief: request.brief,
+            footprint: filter.takes_any_place().then(|| Footprint::of(trace)),
             system: SystemReport::of(trace, filter),
-            series: meta.series.iter().filter_map(|(name, p)| SeriesReport::of(name, p)).collect(),
+            series: SeriesReport::all(trace),
         }
     }
 
@@ -213,20 +241,29 @@ impl TraceSummary {
 
     /// `None` if none of the pool's events were selected.
     pub fn weight(&self, pool: &PoolReport) -> Option<Weight> {
-        let process = self.pools.iter().map(|pool| &pool.name);
-        Some(Weight::new(&pool.name, pool.is_prelude, pool.peak_allocated_bytes?, process))
+        let process = self.pools.iter().map(PoolReport::description);
+        Some(Weight::new(pool.description(), pool.is_prelude, pool.peak_allocated_bytes?, process))
     }
 
-    /// As [`Interest::of`] the trace, but that a process is taken to have failed at its end.
-    pub fn interest(&self, pool: Option<&PoolReport>) -> Interest {
-        let end_us = self.start_unix_us.zip(self.duration_us).map(|(a, b)| a.saturating_add(b));
-        let weight = pool.or(self.main_pool()).and_then(|pool| self.weight(pool));
-        let rss_bytes = self.system.as_ref().and_then(|system| system.peak_rss_bytes);
-        Interest::new(self.outcome.status, end_us, weight, rss_bytes)
+    pub fn peak_rss(&self) -> Option<PeakRss> {
+        let system = self.system.as_ref()?;
+        let is_exact = system.peak_rss_is_exact;
+        Some(PeakRss { bytes: system.peak_rss_bytes?, time_us: None, is_exact })
     }
 }
 
 impl PoolReport {
+    /// What the pool is. For a saved summary, that is what the pool's declaration would imply.
+    pub fn description(&self) -> Description {
+        let declared = || Pool { name: self.name.clone(), ..Pool::default() };
+        self.described.unwrap_or_else(|| {
+            let mut implied = Description::implied(&declared(), &[]);
+            implied.sample_interval_bytes = self.sample_interval_bytes;
+            implied.is_beside_tensors = self.beside_tensors;
+            implied
+        })
+    }
+
     fn of(
         trace: &Trace,
         pool: &Pool,
@@ -247,7 +284,10 @@ impl PoolReport {
         let closing = stats.closing.or(opening);
         let mut sizes = Histogram::<2>::default();
         own.sizes.values().for_each(|b| sizes.add(b.smallest_bytes, b.count, b.total_bytes));
-        PoolReport {
+        let (description, sampling) =
+            (trace.meta().description(pool.id), trace.meta().sampling(pool.id));
+        let error = |bytes: Option<u64>| Some(sampling?.error_bytes(bytes?));
+        let mut report = PoolReport {
             name: pool.name.clone(),
             allocations: stats.count(Kind::Allocate),
             frees: stats.count(Kind::Free),
@@ -268,7 +308,13 @@ impl PoolReport {
             segments_released: stats.count(Kind::SegmentReleased),
             allocator: known(&pool.allocator),
             capacity_bytes: pool.capacity_bytes,
-            caveat: caveat(pool.basis).map(str::to_owned),
+            caveat: caveat(trace.meta(), pool).map(str::to_owned),
+            described: Some(description),
+            sample_interval_bytes: description.sample_interval_bytes,
+            estimated: sampling.is_some(),
+            peak_error_bytes: error(peak.map(|peak| peak.bytes).or(opening_bytes)),
+            final_error_bytes: error(closing.map(|totals| totals.allocated_bytes)),
+            beside_tensors: description.is_beside_tensors,
             is_prelude: is_prelude(pool),
             has_request_sizes: pool.has_request_sizes,
             requested_bytes: own.requests().map_or(0, |all| all.total_bytes),
@@ -280,12 +326,28 @@ impl PoolReport {
                 phase_reports(trace, pool.id, filter, progress)
             },
             lifetimes: lifetimes.then(|| Lifetimes::of(trace, pool, filter, progress)).flatten(),
+        };
+        if let Some(sampling) = sampling {
+            let all = light::Estimates::of(trace, pool.id, sampling, filter);
+            (report.allocations, report.frees) = (all.allocations(), all.frees());
+            (report.requested_bytes, report.request_sizes) = (all.requested_bytes, all.sizes());
         }
+        report
     }
 }
 
 impl SeriesReport {
-    fn of(name: &str, points: &[Point]) -> Option<SeriesReport> {
+    fn all(trace: &Trace) -> Vec<SeriesReport> {
+        let members = trace.meta().members().map(|own| (&own.series, own.limit_bytes));
+        let members: foldhash::HashMap<_, _> = members.collect();
+        let series = trace.meta().series.iter();
+        series
+            .filter_map(|(name, points)| SeriesReport::of(name, points, members.get(name)))
+            .collect()
+    }
+
+    /// `member` holds a member's limit.
+    fn of(name: &str, points: &[Point], member: Option<&Option<u64>>) -> Option<SeriesReport> {
         let sizes = || points.iter().map(|point| point.bytes);
         Some(SeriesReport {
             name: name.to_owned(),
@@ -294,20 +356,33 @@ impl SeriesReport {
             last_bytes: sizes().next_back()?,
             least_bytes: sizes().min()?,
             peak_bytes: sizes().max()?,
+            is_member: member.is_some(),
+            limit_bytes: member.copied().flatten(),
         })
     }
 }
 
 /// What a pool's totals mean, where that is not the usual.
-pub fn caveat(basis: Basis) -> Option<&'static str> {
-    match basis {
+pub fn caveat(meta: &Meta, pool: &Pool) -> Option<&'static str> {
+    let description = meta.description(pool.id);
+    match pool.basis {
+        _ if description.is_beside_tensors => Some(
+            "Estimated from a sample of the blocks, without the tensors; `--heap exact` records all.",
+        ),
+        Basis::SinceStart if description.sampling().is_some() => Some(
+            "Estimated from a sample of the blocks allocated since the recording began; older ones \
+             are left out.",
+        ),
+        _ if description.sampling().is_some() => {
+            Some("Estimated from a sample of the blocks; `record --heap exact` records them all.")
+        }
         Basis::Summed | Basis::Reported => None,
         Basis::SinceStart => Some(
             "Totals count only blocks allocated since the recording began; older ones are left out.",
         ),
-        Basis::UntilTensors => Some(
-            "Recorded only until the first tensor appeared; `--pools heap,tensors` keeps both.",
-        ),
+        Basis::UntilTensors => {
+            Some("Recorded in full only until the first tensor; `--pools heap,tensors` goes on.")
+        }
         Basis::Paddle => Some(
             "Paddle reads allocated before each allocation, so the true peak may be higher; its \
              reserved is the peak so far, and never falls.",

@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::TraceSummary;
 use crate::analysis::outcome::Weight;
+use crate::analysis::process::run_peak;
+use crate::analysis::unseen::Blind;
 
 /// An outlier's peak is this share away from the median rank's,
 const LEAST_SHARE: f64 = 0.05;
@@ -20,8 +22,24 @@ pub struct Runs {
     /// Farthest first.
     #[serde(skip_deserializing)]
     pub outliers: Vec<Outlier>,
+    /// One for each run of several processes on one host.
+    #[serde(skip_deserializing)]
+    pub totals: Vec<RunTotal>,
+    /// Of all the traces together.
+    #[serde(skip_deserializing)]
+    pub unseen: Vec<Blind>,
     /// Those that selected the events, in words.
     pub filters: Option<String>,
+}
+
+/// The most that the processes of a run held at once. A page that they shared counts once.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+pub struct RunTotal {
+    /// The run's directory.
+    pub path: String,
+    pub host: Option<String>,
+    pub processes: usize,
+    pub peak_resident_bytes: u64,
 }
 
 /// A rank whose peak of allocated stands apart from those of its job's other ranks.
@@ -40,8 +58,28 @@ impl Runs {
         let mut outliers: Vec<Outlier> = jobs(&traces).iter().flat_map(outliers_of).collect();
         outliers
             .sort_by_key(|o| std::cmp::Reverse(o.peak_allocated_bytes.abs_diff(o.median_bytes)));
-        Runs { traces, outliers, filters: None }
+        let mut unseen = Vec::new();
+        traces.iter().flat_map(|own| &own.unseen).for_each(|own| own.clone().add_to(&mut unseen));
+        Runs { totals: totals(&traces), traces, outliers, unseen, filters: None }
     }
+}
+
+fn totals(traces: &[TraceSummary]) -> Vec<RunTotal> {
+    let mut runs: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for trace in traces {
+        let directory = Path::new(&trace.path).parent().unwrap_or(Path::new(""));
+        runs.entry((directory, &trace.host)).or_default().extend(trace.footprint.clone());
+    }
+    let several = runs.into_iter().filter(|(_, footprints)| footprints.len() > 1);
+    let totals = several.filter_map(|((directory, host), footprints)| {
+        Some(RunTotal {
+            path: directory.display().to_string(),
+            host: host.clone(),
+            processes: footprints.len(),
+            peak_resident_bytes: run_peak(&footprints)?,
+        })
+    });
+    totals.collect()
 }
 
 /// By rank: its weightiest pool, and the trace that has it. A rank's helper processes share its number.

@@ -11,6 +11,7 @@ use poolscope_schema::chunk::Runs;
 use poolscope_schema::{Columns, Kind, PoolId};
 use serde::{Deserialize, Serialize};
 
+use super::openings::allocated_before;
 use crate::analysis::phases;
 use crate::scan::{Coverage, Filter, Progress, Scratch, Selection, Stats, fold_pieces, least};
 use crate::trace::{Piece, Trace};
@@ -63,6 +64,9 @@ pub struct PhaseReport {
     pub path: String,
     /// How often the phase was entered.
     pub entered: u64,
+    /// The allocated total as it was first entered.
+    #[serde(default)]
+    pub opening_allocated_bytes: Option<u64>,
     #[serde(flatten)]
     pub stats: SpanStats,
 }
@@ -79,7 +83,7 @@ pub fn phase_reports(
     if meta.spans.iter().all(|span| span.step.is_some()) {
         return reports;
     }
-    let stats = filtered_span_stats(trace, pool, filter, progress);
+    let (stats, mut first_seqs) = (filtered_span_stats(trace, pool, filter, progress), Vec::new());
     for (index, (span, stats)) in meta.spans.iter().zip(stats).enumerate() {
         if span.step.is_some() || (stats == SpanStats::default() && !filter.takes_any_place()) {
             continue;
@@ -87,11 +91,16 @@ pub fn phase_reports(
         let path = phases::path(meta, Some(index)).unwrap_or_default();
         let at = *by_path.entry(path).or_insert_with_key(|path| {
             let (name, path) = (span.name.clone(), path.clone());
-            reports.push(PhaseReport { name, path, entered: 0, stats: SpanStats::default() });
+            let (opening_allocated_bytes, stats) = Default::default();
+            reports.push(PhaseReport { name, path, entered: 0, opening_allocated_bytes, stats });
+            first_seqs.push(span.begin.seq);
             reports.len() - 1
         });
         reports[at].entered += 1;
         reports[at].stats = reports[at].stats.join(stats);
+    }
+    for (report, bytes) in reports.iter_mut().zip(allocated_before(trace, pool, &first_seqs)) {
+        report.opening_allocated_bytes = bytes;
     }
     reports.retain(|report| report.stats != SpanStats::default());
     let was_thinned = meta.history_was_thinned();

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use poolscope_schema::Fact;
+use poolscope_schema::fact::Description;
 use poolscope_schema::note::Sample;
 use serde::{Deserialize, Serialize};
 
-use crate::analysis::reach::is_prelude;
-use crate::analysis::{holds_tensors, is_gpu, outcome};
+use crate::analysis::reach::is_beside_tensors;
+use crate::analysis::{outcome, process};
 use crate::scan::Filter;
 use crate::trace::Trace;
 
@@ -17,12 +19,14 @@ const PYTORCH_BYTES: u64 = 1 << 30;
 /// A sample as early as this shows what the process started with.
 const START_US: u64 = 100_000;
 
-/// The peaks are those of the samples: the true ones may lie between two of them.
+/// But for an exact RSS, the peaks are those of the samples: the true ones may lie between two.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct SystemReport {
     pub samples: u64,
     pub peak_rss_bytes: Option<u64>,
+    /// The peak of RSS is the kernel's own figure.
+    pub peak_rss_is_exact: bool,
     pub peak_cgroup_used_bytes: Option<u64>,
     pub cgroup_limit_bytes: Option<u64>,
     pub peak_machine_used_bytes: Option<u64>,
@@ -45,6 +49,9 @@ pub struct DeviceReport {
 pub struct UnexplainedRss {
     pub growth_bytes: u64,
     pub explained_bytes: u64,
+    /// A census can say who holds the rest.
+    #[serde(skip)]
+    pub has_census: bool,
 }
 
 impl SystemReport {
@@ -64,9 +71,11 @@ impl SystemReport {
                 total_bytes: device.total_bytes,
             };
         }
-        (!samples.is_empty()).then(|| SystemReport {
+        let whole = process::peak_rss(trace).filter(|_| filter.takes_any_place());
+        (!samples.is_empty() || whole.is_some()).then(|| SystemReport {
             samples: samples.len() as u64,
-            peak_rss_bytes: peak(|sample| sample.rss_bytes),
+            peak_rss_bytes: whole.map(|peak| peak.bytes).or(peak(|sample| sample.rss_bytes)),
+            peak_rss_is_exact: whole.is_some_and(|peak| peak.is_exact),
             peak_cgroup_used_bytes: peak(|sample| sample.cgroup_used_bytes),
             cgroup_limit_bytes: samples.iter().rev().find_map(|sample| sample.cgroup_limit_bytes),
             peak_machine_used_bytes: peak(|sample| sample.machine_used_bytes),
@@ -80,11 +89,13 @@ impl SystemReport {
 fn unexplained_rss(trace: &Trace) -> Option<UnexplainedRss> {
     let meta = trace.meta();
     // Tensors were never meant to explain the rest of a process.
-    let has_tensors = meta.pools.iter().any(|pool| holds_tensors(&pool.name) || is_prelude(pool));
-    if has_tensors && !meta.pools.iter().any(|pool| pool.name == "heap" && !is_prelude(pool)) {
+    let is_beside = |pool| is_beside_tensors(meta, pool);
+    let has_tensors = meta.pools_where(Description::holds_tensors).next().is_some()
+        || meta.pools.iter().any(is_beside);
+    if has_tensors && meta.pools_where(Description::is_heap).all(is_beside) {
         return None;
     }
-    let held = meta.pools.iter().filter(|pool| !is_gpu(&pool.name)).map(|pool| {
+    let held = meta.outermost_host_pools().map(|pool| {
         let reserved = trace.pool_summary(pool.id).and_then(|own| own.peak_reserved);
         outcome::peak_allocated_bytes(trace, pool).max(reserved.map_or(0, |peak| peak.bytes))
     });
@@ -95,10 +106,10 @@ fn unexplained_rss(trace: &Trace) -> Option<UnexplainedRss> {
     let inherited = !meta.process.forked_from.is_empty() || meta.process.source != "preload";
     let at_start = inherited || first_time_us.is_none_or(|time_us| time_us <= START_US);
     let growth_bytes = rss.map(|(_, bytes)| bytes).max()? - if at_start { first_bytes } else { 0 };
-    // The recorder opens this phase when PyTorch is imported, even if no tensor follows.
-    let has_pytorch = has_tensors || meta.spans.iter().any(|span| span.name == "setup");
+    let has_pytorch = has_tensors || meta.has_fact(&Fact::ImportedPytorch);
     let ordinary_bytes = if has_pytorch { PYTORCH_BYTES } else { ORDINARY_BYTES };
     let far_beyond =
         growth_bytes > explained_bytes.saturating_mul(2).saturating_add(ordinary_bytes);
-    far_beyond.then_some(UnexplainedRss { growth_bytes, explained_bytes })
+    let has_census = process::has_census(trace);
+    far_beyond.then_some(UnexplainedRss { growth_bytes, explained_bytes, has_census })
 }

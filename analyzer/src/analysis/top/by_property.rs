@@ -1,37 +1,15 @@
 //! Live blocks ranked by phase, step, thread or size. These figures are exact whether or not
-//! stacks were sampled.
+//! stacks were sampled, unless the heap is light.
 
 use std::collections::BTreeMap;
 
-use poolscope_schema::note::Block;
-
-use super::{By, Live, Ranking, Request, Tally};
-use crate::analysis::phases::{self, SpanIndex};
+use super::live::{Key, Live};
+use super::ranking::{Ranking, Row, Tally};
+use super::request::{By, Request};
+use crate::analysis::phases;
 use crate::analysis::sites::Site;
 use crate::trace::Trace;
 use crate::units;
-
-/// What a block is filed under, before that is put into words.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Key {
-    /// A span's index, a thread's id, or a size.
-    Value(Option<u64>),
-    Older,
-    SiteTotal,
-}
-
-impl Key {
-    /// `None` if blocks are grouped by their stacks instead.
-    pub fn of(block: &Block, by: By, spans: &SpanIndex) -> Option<Key> {
-        Some(match (by, block.seq) {
-            (By::Site | By::Stack, _) => return None,
-            (By::Size, _) => Key::Value(Some(block.block_bytes)),
-            (By::Thread, _) => Key::Value(block.thread.map(u64::from)),
-            (_, Some(seq)) => Key::Value(spans.at(seq, block.thread).map(|span| span as u64)),
-            (_, None) => Key::Older,
-        })
-    }
-}
 
 pub(super) fn rank(trace: &Trace, by: By, moments: [&Live; 2], request: &Request) -> Ranking {
     let meta = trace.meta();
@@ -57,9 +35,13 @@ pub(super) fn rank(trace: &Trace, by: By, moments: [&Live; 2], request: &Request
         for (&key, weight) in &live.by_key {
             let tally = tallies.entry(name(key)).or_default();
             if is_after { &mut tally.after } else { &mut tally.before }.merge(weight);
+            tally.uncertain.merge(weight);
         }
     }
-    let describe = |name: &String| Site { name: name.clone(), ..Default::default() };
+    let describe = |name: &String| Row {
+        site: Site { name: name.clone(), ..Site::default() },
+        ..Row::default()
+    };
     Ranking::of(tallies.into_iter().collect(), request, describe)
 }
 

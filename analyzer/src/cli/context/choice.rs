@@ -8,20 +8,24 @@ use poolscope_schema::note::Process;
 use rayon::prelude::*;
 
 use super::Context;
-use crate::analysis::outcome;
+use crate::analysis::interest::{self, Candidate, Claim};
 use crate::analysis::summary::{Runs, TraceSummary};
+use crate::analysis::{outcome, process};
 use crate::input::Opened;
 use crate::scan::{FilterArgs, find_pool};
 use crate::trace::Trace;
 use crate::{Error, Result, input, units};
 
+/// The word by which `--process` names the process that was started last.
+const LATEST: &str = "latest";
+
 #[derive(Debug, Clone, Default, clap::Args)]
 #[group(id = "choice")]
 pub struct Choice {
-    /// The process of a run: a pid, rank:N, a program's name, or part of a trace's file name
+    /// The process of a run: a pid, rank:N, a program's name, part of a file name, or `latest`
     #[arg(long, value_name = "WHICH")]
     pub process: Option<String>,
-    /// The pool, by name: heap, cpu, gpu:0, ...
+    /// The pool, by name: heap, cpu, gpu:0, ...; or `process` for all resident memory
     #[arg(long, value_name = "NAME")]
     pub pool: Option<String>,
     #[command(flatten)]
@@ -29,8 +33,37 @@ pub struct Choice {
 }
 
 impl Choice {
-    /// True if `--process` names this trace, or was not given.
+    /// True if `--pool process` was given, and the program has no pool of its own by that name.
+    pub fn names_process(&self, trace: &Trace) -> bool {
+        self.pool.as_deref() == Some(process::POOL) && find_pool(trace, process::POOL).is_err()
+    }
+
+    /// The pool of events that `--pool` names, which `process` is not.
+    pub fn event_pool(&self, trace: &Trace) -> Option<&str> {
+        self.pool.as_deref().filter(|_| !self.names_process(trace))
+    }
+
+    /// The trace's claim to be chosen, and whether it has the pool that `--pool` names.
+    pub fn candidate(&self, trace: &Trace) -> (Candidate, bool) {
+        let pool = self.event_pool(trace).map(|name| find_pool(trace, name).ok());
+        let has_pool = match pool {
+            Some(found) => found.is_some(),
+            None => !self.names_process(trace) || process::has_census(trace),
+        };
+        (Candidate::of(trace, pool.flatten()), has_pool)
+    }
+
+    fn wants_latest(&self) -> bool {
+        self.process.as_deref() == Some(LATEST)
+    }
+
+    /// True if `--process` names this trace, or was not given. `latest` admits any, because
+    /// [`Context::select`] has already chosen.
     pub fn admits(&self, trace: &Trace) -> bool {
+        self.wants_latest() || self.is_name_of(trace)
+    }
+
+    fn is_name_of(&self, trace: &Trace) -> bool {
         let Process { pid, rank, command, executable, .. } = &trace.meta().process;
         self.names(trace.path(), *pid, *rank, command.first().into_iter().chain([executable]))
     }
@@ -54,9 +87,17 @@ impl Choice {
                 "give the same filters to both commands",
             ));
         }
-        runs.traces.retain(|own| {
+        let is_named = |own: &TraceSummary| {
             self.names(Path::new(&own.path), own.pid, own.rank, own.command.first().into_iter())
-        });
+        };
+        if self.wants_latest() && !runs.traces.iter().any(is_named) {
+            let run =
+                Vec::from_iter(runs.traces.iter().map(|own| Candidate::of_summary(own, None)));
+            return Ok(Vec::from_iter(
+                interest::latest(&run).map(|at| runs.traces.swap_remove(at)),
+            ));
+        }
+        runs.traces.retain(is_named);
         Ok(runs.traces)
     }
 
@@ -100,14 +141,36 @@ impl Context {
         Ok(paths)
     }
 
-    /// Opens the one trace of `input`. Of several it picks the one that failed, else the one with
-    /// the highest peak, and says so. It also makes the remarks of [`Context::review`].
+    /// Like [`Context::expand`], but `--process latest` leaves only one file.
+    pub fn select(&self, inputs: &[impl AsRef<Path>], choice: &Choice) -> Result<Vec<PathBuf>> {
+        let paths = self.expand(inputs)?;
+        if !choice.wants_latest() || paths.len() < 2 {
+            return Ok(paths);
+        }
+        let examine = |trace: &Trace| (choice.is_name_of(trace), Candidate::of(trace, None));
+        let (mut named, mut run, mut members) = (Vec::new(), Vec::new(), Vec::new());
+        for (path, (is_named, candidate)) in self.survey(&paths, choice, examine)? {
+            named.extend(is_named.then(|| path.clone()));
+            run.push(candidate);
+            members.push(path);
+        }
+        // A program or a file may really be called `latest`.
+        if !named.is_empty() {
+            return Ok(named);
+        }
+        let latest = interest::latest(&run).map(|index| members[index].clone());
+        latest.iter().for_each(|path| self.remark(format!("the latest is {}", path.display())));
+        Ok(Vec::from_iter(latest))
+    }
+
+    /// Opens the one trace of `input`. Of several it picks the process that mattered most, and says
+    /// so. It also makes the remarks of [`Context::review`].
     pub fn open(&self, input: &Path, choice: &Choice) -> Result<Arc<Trace>> {
-        self.open_one_of(&self.expand(&[input])?, input, choice)
+        self.open_one_of(&self.select(&[input], choice)?, input, choice)
     }
 
     /// Like [`Context::open`], for the files that `input` stands for.
-    pub(super) fn open_one_of(
+    pub fn open_one_of(
         &self,
         paths: &[PathBuf],
         input: &Path,
@@ -126,7 +189,7 @@ impl Context {
 
     /// Like [`Context::open`], for a command that can also use a saved summary.
     pub fn open_or_saved(&self, input: &Path, choice: &Choice) -> Result<Opened<Arc<Trace>, Runs>> {
-        let paths = self.expand(&[input])?;
+        let paths = self.select(&[input], choice)?;
         let [path] = &paths[..] else {
             return self.open_one_of(&paths, input, choice).map(Opened::Trace);
         };
@@ -137,7 +200,7 @@ impl Context {
         }
     }
 
-    fn adopt(&self, trace: Trace) -> Arc<Trace> {
+    pub fn adopt(&self, trace: Trace) -> Arc<Trace> {
         let trace = Arc::new(trace);
         self.review_record(&trace);
         self.state().traces.push(Arc::clone(&trace));
@@ -147,6 +210,10 @@ impl Context {
     /// The pool that `--pool` names; or else the one that failed, or has the highest peak. Says
     /// which, if there are several.
     pub fn pool(&self, trace: &Trace, choice: &Choice) -> Result<PoolId> {
+        if choice.names_process(trace) {
+            let help = "`why`, `top`, `plot`, `diff`, `trend` and `check` take `--pool process`";
+            return Err(Error::usage("this needs a pool of events, and `process` has none", help));
+        }
         if let Some(name) = &choice.pool {
             return find_pool(trace, name);
         }
@@ -163,46 +230,83 @@ impl Context {
         Ok(pool.id)
     }
 
-    /// Traces are opened one by one and dropped again, so that a run of any size fits in memory.
-    fn pick(&self, paths: &[PathBuf], choice: &Choice) -> Result<Option<Trace>> {
-        let rate = |path: &PathBuf| {
-            let trace = input::open(path, &choice.options)?;
-            let pool = choice.pool.as_deref().map(|name| find_pool(&trace, name).ok());
-            let interest = (pool != Some(None), outcome::Interest::of(&trace, pool.flatten()));
-            Ok(choice.admits(&trace).then_some(interest))
-        };
-        let ratings: Vec<Result<_>> = self.with_progress("Reading", |progress| {
+    /// What `examine` finds in each trace that can be read. Traces are opened one by one and dropped
+    /// again, so that a run of any size fits in memory.
+    fn survey<'a, T: Send>(
+        &self,
+        paths: &'a [PathBuf],
+        choice: &Choice,
+        examine: impl Fn(&Trace) -> T + Sync,
+    ) -> Result<Vec<(&'a PathBuf, T)>> {
+        let open = |path: &PathBuf| Ok(examine(&input::open(path, &choice.options)?));
+        let results: Vec<Result<T>> = self.with_progress("Reading", |progress| {
             progress.expect(paths.len() as u64);
-            paths.par_iter().map(rate).inspect(|_| progress.advance(1)).collect()
+            paths.par_iter().map(open).inspect(|_| progress.advance(1)).collect()
         });
-        let (mut candidates, mut errors) = (Vec::new(), Vec::new());
-        for (path, rating) in paths.iter().zip(ratings) {
-            match rating {
-                Ok(rating) => candidates.extend(rating.map(|rating| (rating, path))),
+        let (mut found, mut errors) = (Vec::new(), Vec::new());
+        for (path, result) in paths.iter().zip(results) {
+            match result {
+                Ok(value) => found.push((path, value)),
                 Err(error) => errors.push(error),
             }
         }
-        if errors.len() == paths.len() {
-            return errors.into_iter().next().map_or(Ok(None), Err);
+        if found.is_empty() {
+            return errors.into_iter().next().map_or(Ok(found), Err);
         }
         errors.iter().for_each(|error| self.skipped(error));
-        let Some((_, path)) = candidates.iter().rev().max_by(|a, b| a.0.cmp(&b.0)) else {
+        Ok(found)
+    }
+
+    fn pick(&self, paths: &[PathBuf], choice: &Choice) -> Result<Option<Trace>> {
+        let examine = |trace: &Trace| {
+            choice.admits(trace).then(|| {
+                self.unseen.note(trace);
+                (choice.candidate(trace), self.clock.as_ref().and_then(|when| when.unix_us(trace)))
+            })
+        };
+        let (mut run, mut members) = (Vec::new(), Vec::new());
+        let mut surveyed = self.survey(paths, choice, examine)?;
+        let then_us = surveyed.iter().filter_map(|(_, found)| found.as_ref()?.1).max();
+        let admitted = surveyed.iter().filter(|(_, found)| found.is_some()).count();
+        surveyed.retain(|(_, found)| found.as_ref().is_some_and(|found| found.1 == then_us));
+        if let Some(when) = self.clock.as_ref().filter(|_| surveyed.len() < admitted) {
+            let alive = match &surveyed[..] {
+                [(path, _)] => format!("using {}, the only one", path.display()),
+                all => format!("looking at the {}", units::count(all.len() as u64)),
+            };
+            self.remark(format!(
+                "{alive} of {} traces alive at {when}",
+                units::count(admitted as u64)
+            ));
+        }
+        for (path, found) in surveyed {
+            let Some(((candidate, has_pool), _)) = found else { continue };
+            run.push(candidate);
+            members.push((has_pool, path));
+        }
+        let interests = interest::rate(&run);
+        let rated = members.iter().zip(&interests).rev();
+        let Some(((_, path), interest)) = rated.max_by_key(|(own, interest)| (own.0, *interest))
+        else {
             return Ok(None);
         };
-        let trace = input::open(path, &choice.options)?;
-        if candidates.len() > 1 {
-            let failures = candidates.iter().filter(|candidate| candidate.0.1.failed).count();
-            let which = match outcome::status(&trace).is_failure() {
-                true if failures > 1 => format!("one of the {failures} that failed"),
-                true => "the one that failed".to_owned(),
-                false => "the one with the highest peak".to_owned(),
+        if run.len() > 1 {
+            let has_past = interests.iter().any(|own| own.claim == Claim::EarlierLife);
+            let failures = interests.iter().filter(|own| own.claim >= Claim::Failed).count();
+            let which = match interest.claim {
+                Claim::Size if has_past => "the largest since the last restart".to_owned(),
+                Claim::Size | Claim::EarlierLife => "the one with the highest peak".to_owned(),
+                Claim::Killed if failures == 1 => "the one that was killed".to_owned(),
+                _ if failures == 1 => "the one that failed".to_owned(),
+                Claim::OutOfMemory => "the first to run out of memory".to_owned(),
+                _ => format!("one of the {failures} that failed"),
             };
             self.remark(format!(
                 "using {}, {which} among {} traces; --process chooses another",
                 path.display(),
-                units::count(candidates.len() as u64)
+                units::count(run.len() as u64)
             ));
         }
-        Ok(Some(trace))
+        input::open(path, &choice.options).map(Some)
     }
 }

@@ -5,8 +5,8 @@
 mod choice;
 mod output;
 mod progress;
-mod report;
 mod review;
+mod unseen;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -16,7 +16,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub use choice::Choice;
 pub use output::default_output;
+#[cfg(target_os = "linux")]
+pub use output::draft_prefix;
 
+use crate::analysis::when::When;
 use crate::render::text;
 use crate::trace::Trace;
 use crate::{Error, Result};
@@ -28,6 +31,10 @@ const DAMAGED: u8 = 3;
 #[derive(Default)]
 pub struct Context {
     state: Mutex<State>,
+    /// Of every trace that was looked at, also those that were not chosen.
+    pub unseen: unseen::Unseen,
+    /// The time by the clock that the command asks about. A process that lived then is chosen first.
+    clock: Option<When>,
 }
 
 #[derive(Default)]
@@ -47,6 +54,10 @@ impl State {
 }
 
 impl Context {
+    pub fn asking_about(clock: Option<When>) -> Context {
+        Context { clock, ..Context::default() }
+    }
+
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -58,6 +69,11 @@ impl Context {
 
     pub fn warn(&self, warning: impl Display) {
         say("warning", warning);
+    }
+
+    /// Warns of what went unseen. [`Context::finish`] does this, unless it was done before.
+    pub fn warn_of_unseen(&self) {
+        self.unseen.take_warnings().iter().for_each(|warning| self.warn(warning));
     }
 
     /// Names a part of the input that was skipped. The command then ends with code 3.
@@ -90,6 +106,7 @@ impl Context {
             let traces = std::mem::take(&mut self.state().traces);
             traces.iter().for_each(|trace| self.review_damage(trace));
         }
+        self.warn_of_unseen();
         match unchanged.and(result) {
             // Whoever closed the pipe has seen enough.
             Err(Error::Write { cause, .. }) if cause.kind() == io::ErrorKind::BrokenPipe => {}

@@ -163,12 +163,17 @@ impl Context {
         std::os::unix::fs::OpenOptionsExt::mode(&mut options, mode);
         let directory = target.parent().unwrap_or(Path::new(""));
         let (file, temporary) = tempfile::Builder::new()
-            .prefix(".poolscope-")
+            .prefix(&draft_prefix(std::process::id()))
             .make_in(directory, |path| options.write(true).create_new(true).open(path))
             .map_err(failed)?
             .into_parts();
         Ok(Output { pending: Some((temporary, target)), ..Output::new(self, path, file) })
     }
+}
+
+/// How the names of the files begin that a process has not finished writing.
+pub fn draft_prefix(pid: u32) -> String {
+    format!(".poolscope-{pid}-")
 }
 
 fn is_trace(path: &Path) -> bool {

@@ -2,6 +2,7 @@
 
 use super::Context;
 use crate::analysis::outcome::{Outcome, Status};
+use crate::scan::Filter;
 use crate::trace::Trace;
 use crate::units;
 
@@ -18,6 +19,7 @@ impl Context {
 
     pub(super) fn review_record(&self, trace: &Trace) {
         let (path, meta) = (trace.path().display(), trace.meta());
+        self.unseen.note(trace);
         let outcome = Outcome::of(trace);
         if let Some(ending) = outcome.ending.as_ref().filter(|_| outcome.was_cut_off()) {
             let until = if outcome.status == Status::Running { "so far" } else { "until then" };
@@ -26,6 +28,9 @@ impl Context {
         for remark in at_most(meta.remarks.iter().cloned(), "more remark") {
             self.remark(format!("{path}: {remark}"));
         }
+        if let Some(remark) = trace.stepped_over().remark() {
+            self.warn(format!("{path}: {remark}"));
+        }
         let gaps = meta.gaps.iter().map(|(at, gap)| {
             let lost = gap.events.map_or("events".to_owned(), |n| units::counted(n, "event"));
             format!("a gap at event {}: {lost} lost ({})", units::count(at.seq), gap.cause)
@@ -33,11 +38,24 @@ impl Context {
         for gap in at_most(gaps, "more gap") {
             self.warn(format!("{path}: {gap}"));
         }
-        if let Some(seq) = trace.detail_begins() {
+        if let Some(seq) = trace.detail_begins().filter(|_| !meta.is_folded()) {
             self.remark(format!(
                 "{path}: detail begins at event {}; before it, the disk budget left only an \
                  outline, with exact counts and peaks",
                 units::count(seq)
+            ));
+        }
+    }
+
+    /// For a command that writes events out: says what those of a light heap are.
+    pub fn remark_on_samples(&self, trace: &Trace, filter: &Filter) {
+        let meta = trace.meta();
+        for pool in filter.pools(meta).filter(|pool| meta.sampling(pool.id).is_some()) {
+            self.remark(format!(
+                "{}: pool {} is light: its events are a sample, each block size is what the sample \
+                 stands for, and its totals are estimates; `record --heap exact` has every event",
+                trace.path().display(),
+                pool.name
             ));
         }
     }

@@ -30,7 +30,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<()> {
-    let options = args.settings.options("run")?;
+    let options = args.settings.make_room("run", context)?;
     let directory = options.directory.clone();
     let variables = launch::environment(options, args.this_host)
         .map_err(|cause| Error::write(&directory, cause))?;

@@ -1,8 +1,11 @@
 //! `poolscope record`, and the commands that belong to a recording.
 
+pub mod attach;
 pub mod env;
 pub mod mark;
 mod program;
+mod report_files;
+pub mod reporter;
 mod settings;
 
 use std::ffi::OsString;
@@ -10,9 +13,12 @@ use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 
-use poolscope_recorder::launch::{self, Outcome, Run};
+use poolscope_recorder::launch::{self, Handover, Outcome, Run};
+use rayon::prelude::*;
 
 use super::context::Context;
+use crate::analysis::unseen::{self, Hides};
+use crate::trace::{State, Trace};
 use crate::{Error, Result, units};
 use program::Program;
 use settings::Settings;
@@ -20,6 +26,8 @@ use settings::Settings;
 /// The codes with which a shell reports a command that it cannot run, or cannot find.
 const CANNOT_EXECUTE: u8 = 126;
 const NOT_FOUND: u8 = 127;
+/// Opening a larger trace would hold up the end of the job. The next command says what it lacks.
+const MOST_REVIEWED_BYTES: u64 = 64 << 20;
 
 #[derive(Debug, clap::Args)]
 #[command(after_help = "\
@@ -27,6 +35,7 @@ Examples:
   poolscope record --report -- sort README.md
   poolscope record -o runs/nightly --max-size 200MiB --label model=small -- python3 train.py
   poolscope record --pools none -- ./static-program
+  poolscope record --exec -o /var/lib/traces --max-dir-size 2GiB -- ./service
 
 `record` ends as its command did.")]
 pub struct Args {
@@ -35,6 +44,10 @@ pub struct Args {
     /// When the command ends, write a chart, a table, a summary and an HTML page beside the trace
     #[arg(long)]
     report: bool,
+    /// Become the command instead of starting it as a child, so that it keeps this process's pid, as
+    /// systemd's Type=notify needs
+    #[arg(long, conflicts_with = "report")]
+    exec: bool,
     /// The command and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -46,8 +59,14 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
         cannot_run(name, &io::ErrorKind::NotFound.into(), context);
         return Ok(());
     };
-    let options = args.settings.options(&program.short_name())?;
+    let options = args.settings.make_room(&program.short_name(), context)?;
     let directory = options.directory.clone();
+    if args.exec {
+        let handover = Handover::new(options).map_err(|cause| Error::write(&directory, cause))?;
+        let Err(cause) = handover.exec(name, arguments);
+        cannot_run(name, &cause, context);
+        return Ok(());
+    }
     let mut run = Run::new(options).map_err(|cause| Error::write(&directory, cause))?;
     let status = run.execute(name, arguments);
     let outcome = run.finish();
@@ -62,21 +81,15 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
     };
 
     describe(&outcome, &directory, context);
+    tell_of_unseen(&outcome.traces, context);
     if args.settings.asks_for_tensors() && !outcome.has_tensors {
         context.warn("no tensors were recorded: the command made none, or its PyTorch is linked statically and reports them to nobody");
     }
     if args.settings.records_pools() && !outcome.has_tensors {
-        program.explain(
-            outcome.traces.is_empty() && outcome.unrecorded.is_none() && directory.is_dir(),
-            context,
-        );
+        program.explain(context);
     }
-    // Whatever becomes of the report, `record` ends as its command did.
-    if args.report
-        && !outcome.traces.is_empty()
-        && let Err(error) = report(&outcome.traces, context)
-    {
-        context.report(&error);
+    if args.report && !outcome.traces.is_empty() {
+        reporter::start_and_wait(&outcome.traces, &directory, context);
     }
     if let Some(signal) = status.signal() {
         launch::die_by_signal(signal);
@@ -161,20 +174,29 @@ fn describe(outcome: &Outcome, directory: &Path, context: &Context) {
     }
 }
 
+fn tell_of_unseen(traces: &[PathBuf], context: &Context) {
+    let is_small =
+        |path: &&PathBuf| path.metadata().is_ok_and(|found| found.len() <= MOST_REVIEWED_BYTES);
+    let is_stray = |path: &PathBuf| {
+        Trace::open(path).is_ok_and(|trace| {
+            // A process that has only just died looks abandoned until the sealer notices it.
+            if trace.state() != State::Abandoned {
+                context.unseen.note(&trace);
+            }
+            unseen::of(&trace).iter().any(|blind| blind.hides() == Hides::Process)
+                && trace.meta().pools.is_empty()
+        })
+    };
+    let strays = traces.par_iter().filter(is_small).filter(|path| is_stray(path)).count();
+    if strays > 0 && strays == traces.len() {
+        context.warn("nothing was recorded but samples of memory, taken from outside");
+    }
+    context.warn_of_unseen();
+}
+
 fn reason(cause: &io::Error) -> String {
     match cause.kind() {
         io::ErrorKind::QuotaExceeded => "--max-size or the disk quota is used up".to_owned(),
         _ => cause.to_string(),
     }
-}
-
-fn report(traces: &[PathBuf], context: &Context) -> Result<()> {
-    let files = context.write_report(traces)?;
-    for file in &files {
-        context.remark(format!("wrote {}", file.display()));
-    }
-    let page = files[0].with_extension("html");
-    super::report::write(traces, &page, context)?;
-    context.remark(format!("wrote {}", page.display()));
-    Ok(())
 }

@@ -6,14 +6,10 @@ use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use object::elf::{FileHeader64, PT_INTERP};
-use object::read::elf::{FileHeader, ProgramHeader};
-
 use crate::cli::context::Context;
 
-/// Program headers and a script's first line are within this much of a file.
-const START_BYTES: u64 = 64 << 10;
-const SET_ID_BITS: u32 = 0o6000;
+/// A script's first line is within this much of its file.
+const START_BYTES: u64 = 4 << 10;
 
 pub struct Program {
     path: PathBuf,
@@ -64,44 +60,9 @@ impl Program {
             .collect()
     }
 
-    /// Why the loader would not preload anything into it.
-    fn obstacle(&self) -> Option<&'static str> {
-        let start = self.start();
-        let (own, found) = (Path::new("/proc/self").metadata().ok()?, self.path.metadata().ok()?);
-        let changes_user =
-            found.mode() & SET_ID_BITS != 0 && (found.uid(), found.gid()) != (own.uid(), own.gid());
-        if changes_user {
-            return Some(
-                "is setuid or setgid, and the loader preloads nothing into such a program",
-            );
-        }
-        let Ok(header) = FileHeader64::<object::NativeEndian>::parse(&*start) else {
-            return start
-                .starts_with(b"\x7fELF")
-                .then_some("is not a 64-bit program of this machine");
-        };
-        let headers = header.program_headers(object::NativeEndian, &*start).ok()?;
-        let is_dynamic =
-            headers.iter().any(|header| header.p_type(object::NativeEndian) == PT_INTERP);
-        (!is_dynamic).then_some("is statically linked, so its malloc cannot be replaced")
-    }
-
-    /// Tells the user, after the run, what was not recorded and why.
-    pub fn explain(&self, nothing_was_recorded: bool, context: &Context) {
+    /// Tells the user, after the run, what the heap of a Python leaves out.
+    pub fn explain(&self, context: &Context) {
         let interpreter = self.interpreter();
-        let executable = interpreter.first().map_or(self.path.clone(), PathBuf::from);
-        let obstacle = Program { path: executable.clone() }.obstacle();
-        let advice = "`--pools none` samples any program from outside, and a Rust one can link poolscope-recorder";
-        match obstacle {
-            Some(why) if nothing_was_recorded => context.warn(format!("nothing was recorded: {} {why}. {advice}", executable.display())),
-            Some(why) => context.remark(format!("the malloc of the command itself was not recorded: {} {why}", executable.display())),
-            None if nothing_was_recorded => context.warn(format!(
-                "nothing was recorded: {} did not load the preload library, as happens with file capabilities or another C library. {advice}",
-                executable.display()
-            )),
-            None => {}
-        }
-
         let is_python = |path: &Path| {
             path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"python"))
         };
@@ -110,7 +71,7 @@ impl Program {
         if !uses_malloc
             && (is_python(&self.path) || interpreter.iter().any(|word| is_python(Path::new(word))))
         {
-            context.remark("Python keeps objects of up to 512 bytes in its own pools; they show only with PYTHONMALLOC=malloc");
+            context.remark("Python keeps objects of up to 512 bytes outside the heap; `poolscope top --pool process` shows them, and PYTHONMALLOC=malloc records each one");
         }
     }
 }

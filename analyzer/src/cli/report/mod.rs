@@ -1,6 +1,6 @@
 //! `poolscope report`.
 
-mod http;
+pub mod growing_file;
 mod library;
 mod serve;
 
@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use rayon::prelude::*;
 
 use super::context::{Choice, Context, default_output};
-use crate::analysis::report::{Detail, View};
+use super::patterns::PatternFlags;
+use crate::diagnose::report::{Detail, View};
 use crate::render::report::{self as render, Document, Index, Packed, VIEWS_BYTES};
 use crate::render::text::file_name;
 use crate::{Result, units};
@@ -45,19 +46,26 @@ pub struct Args {
     title: Option<String>,
     #[command(flatten)]
     choice: Choice,
+    #[command(flatten)]
+    patterns: PatternFlags,
 }
 
 pub fn run(args: &Args, context: &Context) -> Result<()> {
-    let paths = context.expand(&args.inputs)?;
     let names: Vec<String> = args.inputs.iter().map(file_name).collect();
     let title = args.title.clone().unwrap_or_else(|| names.join(", "));
     if args.serve {
-        let listener = serve::listen(args.port.unwrap_or(0))?;
-        return serve::run(listener, &Library::open(title, paths, &args.choice, context)?, context);
+        let port = serve::reserve(args.port.unwrap_or(0))?;
+        return serve::run(
+            port,
+            Library::open(title, &args.inputs, &args.choice, &args.patterns, context)?,
+            context,
+        );
     }
     let path = args.output.clone().unwrap_or_else(|| default_output(&args.inputs[0], "html"));
+    // Naming the inputs protects them from being replaced by the page.
+    context.expand(&args.inputs)?;
     let output = context.create(&path)?;
-    let library = Library::open(title, paths, &args.choice, context)?;
+    let library = Library::open(title, &args.inputs, &args.choice, &args.patterns, context)?;
     output.finish_with(page(&library, context)?.as_bytes())?;
     if path != Path::new("-") {
         context.remark(format!("wrote {}", path.display()));
@@ -69,7 +77,13 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
 #[cfg(target_os = "linux")]
 pub fn write(traces: &[PathBuf], path: &Path, context: &Context) -> Result<()> {
     let title = file_name(path.parent().unwrap_or(path));
-    let library = Library::open_quietly(title, traces.to_vec(), &Choice::default(), context)?;
+    let library = Library::open_quietly(
+        title,
+        traces,
+        &Choice::default(),
+        &PatternFlags::default(),
+        context,
+    )?;
     context.create(path)?.finish_with(page(&library, context)?.as_bytes())
 }
 
@@ -100,7 +114,7 @@ fn page(library: &Library, context: &Context) -> Result<String> {
     }
     let document = |(run, pool): (usize, usize), detail| -> Result<Document> {
         let trace = library.trace(run)?;
-        Ok(Document::new(View::of(&trace, trace.meta().pools.get(pool), detail)))
+        Ok(library.document(run, View::of(&trace, trace.meta().pools.get(pool), detail)))
     };
     let packed = |(run, pool), text| Packed { run, pool, text };
     context.with_progress("Gathering", |progress| {

@@ -11,12 +11,17 @@ use poolscope_schema::{Body, Event, Kind, PoolId, Totals};
 
 use self::row::{Columns, REQUIRED, WORDS, hexadecimal};
 use super::fault::{Fault, Result, quoted};
+use super::options::Options;
 use super::sink::{Sink, clipped};
 use super::sorter::Sorter;
+use super::source::Source;
 use super::text::{Row, Table};
 
-pub fn recognises(table: &Table) -> bool {
-    REQUIRED.iter().filter(|name| table.find(name).is_some()).count() >= REQUIRED.len() / 2
+pub fn recognises(source: &Source, options: &Options) -> bool {
+    let has_columns = |table: Table| {
+        REQUIRED.iter().filter(|name| table.find(name).is_some()).count() >= REQUIRED.len() / 2
+    };
+    options.column.is_none() && Table::open(source.preview(), None).is_ok_and(has_columns)
 }
 
 /// An `Allocator_Instance`.
@@ -27,7 +32,8 @@ struct Instance {
     first_line: u64,
 }
 
-pub fn import(mut table: Table, sink: &mut Sink) -> Result<()> {
+pub fn import(source: Source, options: &Options, sink: &mut Sink) -> Result<()> {
+    let mut table = Table::open(source, options.decimal)?;
     let columns = Columns::find(&table)?;
     let [instance_column, .., reserved_column] = columns.required;
     let last_needed = columns.required.into_iter().max().unwrap_or(0);

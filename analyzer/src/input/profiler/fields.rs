@@ -3,7 +3,7 @@
 use std::io::Read;
 
 use crate::input::fault::Result;
-use crate::input::json::{Json, Shape};
+use crate::input::json::{Json, JsonType};
 use crate::input::text::number::{self, Decimal};
 
 /// As the file has them; empty where absent. The buffers serve one element after another.
@@ -51,7 +51,7 @@ impl Fields {
                 b"tid" => &mut self.tid,
                 b"ts" => &mut self.ts,
                 b"dur" => &mut self.dur,
-                b"args" if json.shape()? == Shape::Object => {
+                b"args" if json.shape()? == JsonType::Object => {
                     self.read_arguments(json)?;
                     continue;
                 }

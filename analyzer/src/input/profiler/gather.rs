@@ -9,9 +9,8 @@ use super::fields::{Fields, integer, nanoseconds};
 use super::names::{Names, make_stable};
 use super::record::{Memory, Range, Record, WORDS, What};
 use crate::input::fault::{Fault, Result};
-use crate::input::json::{Json, Shape};
+use crate::input::json::{Json, JsonType};
 use crate::input::sorter::Sorter;
-use crate::input::text::to_text;
 
 const MAX_THREADS: usize = 1 << 16;
 
@@ -56,7 +55,7 @@ impl Gathered {
         let mut position = 0;
         json.enter()?;
         while json.next_member(&mut no_key)? {
-            if json.shape()? != Shape::Object {
+            if json.shape()? != JsonType::Object {
                 json.skip()?;
                 continue;
             }
@@ -160,7 +159,7 @@ fn id(field: &[u8]) -> Option<u32> {
 
 fn place(fields: &Fields) -> Place {
     if !fields.place.is_empty() {
-        let text = to_text(&fields.place);
+        let text = String::from_utf8_lossy(&fields.place);
         let name = text.strip_prefix("Place(").and_then(|n| n.strip_suffix(')')).unwrap_or(&text);
         return match name.split_once(':').map(|(_, index)| index.parse()) {
             _ if name == "cpu" => Place::Cpu,

@@ -23,10 +23,9 @@ use self::ledger::Ledger;
 use self::ranges::{Calls, Phases};
 use self::record::{Record, WORDS, What};
 use super::fault::{Fault, Result};
-use super::json::{Json, Shape};
+use super::json::{Json, JsonType};
 use super::sink::{Sink, clipped};
 use super::sorter::Sorter;
-use super::text::to_text;
 use crate::limits;
 use crate::units;
 
@@ -64,23 +63,23 @@ impl Profile {
     pub fn read_key(&mut self, key: &[u8], json: &mut Json<impl Read>) -> Result<bool> {
         let mut text = Vec::new();
         match (key, json.shape()?) {
-            (b"traceEvents", Shape::Array) => {
+            (b"traceEvents", JsonType::Array) => {
                 self.has_event_list = true;
                 self.read_events(json)?;
             }
-            (b"baseTimeNanoseconds", Shape::Scalar) => {
+            (b"baseTimeNanoseconds", JsonType::Scalar) => {
                 json.scalar(&mut text)?;
                 self.base_ns = integer(&text).and_then(|base| base.try_into().ok());
             }
-            (b"host_name", Shape::Scalar) => {
+            (b"host_name", JsonType::Scalar) => {
                 json.scalar(&mut text)?;
-                self.process.host = clipped(&to_text(&text));
+                self.process.host = clipped(&String::from_utf8_lossy(&text));
             }
-            (b"distributedInfo", Shape::Object) => {
+            (b"distributedInfo", JsonType::Object) => {
                 let [rank] = numbers(json, [b"rank"])?;
                 self.process.rank = rank.and_then(|rank| rank.try_into().ok());
             }
-            (b"deviceProperties", Shape::Array) => {
+            (b"deviceProperties", JsonType::Array) => {
                 json.enter()?;
                 while json.next_member(&mut text)? {
                     if let [Some(id), Some(bytes)] = numbers(json, [b"id", b"totalGlobalMem"])?
@@ -173,7 +172,7 @@ fn numbers<const N: usize>(
 ) -> Result<[Option<u64>; N]> {
     let mut found = [None; N];
     let (mut key, mut value) = (Vec::new(), Vec::new());
-    if json.shape()? != Shape::Object {
+    if json.shape()? != JsonType::Object {
         return json.skip().map(|()| found);
     }
     json.enter()?;

@@ -7,7 +7,6 @@ use memchr::memmem;
 
 use crate::input::fault::{Fault, Result};
 use crate::input::sink::Sink;
-use crate::input::text::to_text;
 use crate::limits;
 
 /// What a name costs in the tables here, besides its text.
@@ -38,7 +37,7 @@ impl Names {
     }
 
     pub fn text(&self, index: u32) -> String {
-        to_text(&self.names[index as usize]).into_owned()
+        String::from_utf8_lossy(&self.names[index as usize]).into_owned()
     }
 
     /// The frame of an operator or a Python function.

@@ -7,10 +7,10 @@ use poolscope_schema::note::{Point, Process};
 use super::{Allowance, Values, chosen_rows, chosen_unit, same_text};
 use crate::input::Options;
 use crate::input::fault::{Fault, Result, quoted};
-use crate::input::json::{Json, Shape};
+use crate::input::json::{Json, JsonType};
 use crate::input::sink::{Sink, clipped};
 use crate::input::text::number::{self, Decimal, NoNumber, SizeUnit};
-use crate::input::text::{to_text, words};
+use crate::input::text::words;
 use crate::units;
 
 pub const SHARD_PEAKS: &str = "shard_rss_peaks_bytes";
@@ -36,17 +36,18 @@ impl<'a> Search<'a> {
     /// Reads the value of `key`, and keeps the first series that is in it.
     pub fn visit(&mut self, key: &[u8], json: &mut Json<impl Read>) -> Result<()> {
         let shape = json.shape()?;
-        if !self.points.is_empty() || shape == Shape::Scalar {
+        if !self.points.is_empty() || shape == JsonType::Scalar {
             return json.skip();
         }
-        let is_wanted = !key.is_empty() && words(&to_text(key)).concat() == self.key.concat();
+        let is_wanted =
+            !key.is_empty() && words(&String::from_utf8_lossy(key)).concat() == self.key.concat();
         self.is_found |= is_wanted;
         let (mut inner, mut allowance) = (Vec::new(), Allowance::default());
         json.enter()?;
         while json.next_member(&mut inner)? {
             if is_wanted {
                 allowance.take()?;
-                self.add(&to_text(&inner), json)?;
+                self.add(&String::from_utf8_lossy(&inner), json)?;
             } else {
                 self.visit(&inner, json)?;
             }
@@ -57,7 +58,7 @@ impl<'a> Search<'a> {
     fn add(&mut self, label: &str, json: &mut Json<impl Read>) -> Result<()> {
         let mut value = Vec::new();
         let is_scalar = json.scalar(&mut value)?;
-        let value = to_text(&value);
+        let value = String::from_utf8_lossy(&value);
         let bytes = match number::parse(value.trim(), Some(Decimal::Point)) {
             Ok((amount, "")) => amount.times(self.unit_bytes),
             Err(NoNumber::Missing) if is_scalar => {
@@ -112,8 +113,8 @@ impl<'a> Search<'a> {
             }
         }
         sink.process("size-json", Process::default())?;
-        if conditions.is_empty() {
-            splits.remark_on_splits(sink)?;
+        if let Some(remark) = splits.remark_on_splits().filter(|_| conditions.is_empty()) {
+            sink.remark(remark)?;
         }
         let unit = self.key.iter().rev().find_map(|word| SizeUnit::parse(word));
         if self.options.unit.is_none() && unit.is_none_or(|unit| !unit.is_binary) {
@@ -123,7 +124,7 @@ impl<'a> Search<'a> {
         if self.valueless > 0 {
             sink.remark(format!("left out {}", units::counted(self.valueless, "empty value")))?;
         }
-        super::write(&name, self.points, sink)
+        super::write_points(&name, self.points, sink)
     }
 }
 

@@ -5,12 +5,11 @@ use poolscope_schema::note::Sample;
 
 use super::columns::SizeColumn;
 use crate::input::fault::Result;
-use crate::input::sink::Sink;
+use crate::input::sink::{Sink, clipped};
 use crate::input::text::{Row, Table};
 use crate::units;
 
 struct Reading {
-    time_us: Option<u64>,
     rss: Option<u64>,
     used: Option<u64>,
     available: Option<u64>,
@@ -47,13 +46,8 @@ impl Machine {
         self.rss.is_none() || table.sample().iter().any(|row| !row.cell(self.used.index).is_empty())
     }
 
-    pub fn add(
-        &mut self,
-        table: &Table,
-        row: &Row,
-        time_us: Option<u64>,
-        marker: String,
-    ) -> Result<()> {
+    pub fn add(&mut self, table: &Table, row: &Row, marker: Option<usize>) -> Result<()> {
+        let marker = marker.map(|column| clipped(row.cell(column))).unwrap_or_default();
         let (used, available) = (self.used.read(table, row)?, self.available.read(table, row)?);
         let percent = self.percent.map(|column| table.number(row, column)).transpose()?.flatten();
         if let Some((available, (percent, _))) = available.zip(percent) {
@@ -61,11 +55,12 @@ impl Machine {
             self.available_sums.1 += 1.0 - percent.to_f64() / 100.0;
         }
         let rss = self.rss.as_ref().map_or(Ok(None), |rss| rss.read(table, row))?;
-        self.samples.push(Reading { time_us, rss, used, available, marker });
+        self.samples.push(Reading { rss, used, available, marker });
         Ok(())
     }
 
-    pub fn write(self, sink: &mut Sink) -> Result<()> {
+    /// `times` has the time of each row that was added.
+    pub fn write(self, times: impl Iterator<Item = Option<u64>>, sink: &mut Sink) -> Result<()> {
         // The percentage is that of all memory which is not available.
         let (bytes, shares) = self.available_sums;
         let machine_total_bytes = (shares > 0.0).then(|| (bytes / shares) as u64);
@@ -75,7 +70,9 @@ impl Machine {
                 "the machine's memory, about {total}, is inferred from `percent`"
             ))?;
         }
-        for Reading { time_us, rss, used, available, marker } in self.samples {
+        for (Reading { rss, used, available, marker }, time_us) in
+            self.samples.into_iter().zip(times)
+        {
             for name in marker.split(';').map(str::trim).filter(|name| !name.is_empty()) {
                 sink.timed_note(time_us, None, Body::Mark { name: name.to_owned() })?;
             }

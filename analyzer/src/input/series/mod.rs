@@ -1,11 +1,15 @@
 //! Series of sizes: one value for each step, shard or instant, and no events.
 
 mod clock;
-mod columns;
+pub mod columns;
+mod grouping;
 pub mod json;
 mod machine;
+pub mod members;
 pub mod mprof;
+mod order;
 pub mod table;
+mod totals;
 
 use poolscope_schema::Body;
 use poolscope_schema::note::Point;
@@ -13,26 +17,26 @@ use poolscope_schema::note::Point;
 use super::Options;
 use super::fault::{Fault, Result, quoted};
 use super::sink::Sink;
-use super::text::plain;
+use super::text::{UNDECODED, plain};
 use crate::limits;
 use crate::units;
 
 /// Keeps each note far below the size limit, even with the longest labels.
 const NOTE_POINTS: usize = 1024;
 
-fn write(name: &str, points: Vec<Point>, sink: &mut Sink) -> Result<()> {
+pub fn write_points(name: &str, points: Vec<Point>, sink: &mut Sink) -> Result<()> {
     let mut parts = points.chunks(NOTE_POINTS).map(<[Point]>::to_vec);
     parts.try_for_each(|points| sink.note(Body::Series { name: name.to_owned(), points }))
 }
 
 /// Counts the points of an input against their limit.
 #[derive(Default)]
-struct Allowance {
+pub struct Allowance {
     points: usize,
 }
 
 impl Allowance {
-    fn take(&mut self) -> Result<()> {
+    pub fn take(&mut self) -> Result<()> {
         self.points += 1;
         if self.points > limits::SERIES_POINTS {
             let limit = units::count(limits::SERIES_POINTS as u64);
@@ -43,7 +47,7 @@ impl Allowance {
 }
 
 /// The unit that `--unit` gives, in bytes.
-fn chosen_unit(options: &Options) -> Result<Option<u64>> {
+pub fn chosen_unit(options: &Options) -> Result<Option<u64>> {
     let parse = |unit: &String| {
         let bytes = units::parse_size(&format!("1{unit}")).ok();
         bytes.filter(|_| unit.starts_with(char::is_alphabetic)).ok_or_else(|| Fault::Content {
@@ -55,7 +59,7 @@ fn chosen_unit(options: &Options) -> Result<Option<u64>> {
 }
 
 /// The columns and values that `--rows` asks for.
-fn chosen_rows(options: &Options) -> Result<Vec<(&str, &str)>> {
+pub fn chosen_rows(options: &Options) -> Result<Vec<(&str, &str)>> {
     let pairs = options.rows.iter().map(|condition| {
         let pair = condition.split_once('=').map(|(column, value)| (column.trim(), value.trim()));
         pair.ok_or_else(|| Fault::Content {
@@ -66,7 +70,7 @@ fn chosen_rows(options: &Options) -> Result<Vec<(&str, &str)>> {
     pairs.collect()
 }
 
-fn same_text(first: &str, second: &str) -> bool {
+pub fn same_text(first: &str, second: &str) -> bool {
     first.eq_ignore_ascii_case(second)
         || plain(first).to_lowercase() == plain(second).to_lowercase()
 }
@@ -92,18 +96,17 @@ impl Values {
     }
 
     /// Shards of training and of evaluation in one file are two runs, not one series.
-    fn remark_on_splits(&self, sink: &mut Sink) -> Result<()> {
-        if !(2..=Self::SHOWN).contains(&self.seen.len()) {
-            return Ok(());
-        }
-        let listed = self.listed();
-        sink.remark(format!("the rows belong to the splits {listed}; --rows split=NAME picks one"))
+    fn remark_on_splits(&self) -> Option<String> {
+        let listed = (2..=Self::SHOWN).contains(&self.seen.len()).then(|| self.listed())?;
+        Some(format!("the rows belong to the splits {listed}; --rows split=NAME picks one"))
     }
 
     fn none_matches(&self, column: &str) -> Fault {
-        Fault::Content {
-            cause: "no row matches --rows".to_owned(),
-            help: format!("column {} has {}", quoted(column), self.listed()),
+        let mut help = format!("column {} has {}", quoted(column), self.listed());
+        if help.contains(UNDECODED) {
+            help +=
+                ". The file is not in UTF-8, so its accents cannot be matched: save it as UTF-8";
         }
+        Fault::Content { cause: "no row matches --rows".to_owned(), help }
     }
 }

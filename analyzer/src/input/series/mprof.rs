@@ -8,24 +8,24 @@
 //! | `FUNC` | name, then MiB and epoch seconds at its start and at its end |
 
 use std::collections::BTreeMap;
-use std::io::Read;
 
 use poolscope_schema::Body;
 use poolscope_schema::note::{Point, Process, Sample};
 
 use super::Allowance;
+use crate::input::Options;
 use crate::input::fault::{Fault, Result, quoted};
 use crate::input::sink::{Sink, clipped};
+use crate::input::source::Source;
 use crate::input::text::number::{self, Decimal};
-use crate::input::text::{Lines, plain, to_text};
+use crate::input::text::{Lines, plain};
 
 const MIB: u64 = 1 << 20;
 const SECOND_US: u64 = 1_000_000;
 const MAX_CHILDREN: usize = 256;
 
-pub fn recognises(head: &[u8]) -> bool {
-    head.split(|byte| b"\r\n".contains(byte)).take(100).any(|line| {
-        let line = to_text(line);
+pub fn recognises(source: &Source, _: &Options) -> bool {
+    String::from_utf8_lossy(source.head()).split(['\r', '\n']).take(100).any(|line| {
         match line.split_whitespace().collect::<Vec<_>>()[..] {
             [word, size, _] if word.eq_ignore_ascii_case("MEM") => number::is_numeric(size),
             ["CMDLINE", ..] => true,
@@ -34,15 +34,15 @@ pub fn recognises(head: &[u8]) -> bool {
     })
 }
 
-pub fn import(reader: impl Read, sink: &mut Sink) -> Result<()> {
-    let mut lines = Lines::new(reader);
+pub fn import(source: Source, _: &Options, sink: &mut Sink) -> Result<()> {
+    let mut lines = Lines::new(source);
     let mut allowance = Allowance::default();
     let mut command = Vec::new();
     // Each of these has an epoch time first.
     let (mut own, mut marks) = (Vec::<(u64, u64)>::new(), Vec::<(u64, String)>::new());
     let mut children = BTreeMap::<String, Vec<(u64, u64)>>::new();
     while let Some(line) = lines.next_line()? {
-        let text = plain(&to_text(line));
+        let text = plain(line);
         let fault = |cause: &str| Fault::Line {
             line: lines.number(),
             cause: format!("{} {cause}", quoted(&text)),
@@ -111,11 +111,11 @@ pub fn import(reader: impl Read, sink: &mut Sink) -> Result<()> {
         let sample = Sample { rss_bytes: Some(point.bytes), ..Default::default() };
         sink.timed_note(point.time_us, None, Body::Sample(Box::new(sample)))?;
     }
-    super::write("rss", points, sink)?;
+    super::write_points("rss", points, sink)?;
     if children.len() > MAX_CHILDREN {
         sink.remark(format!("only {MAX_CHILDREN} of the {} children are kept", children.len()))?;
     }
     children.iter().take(MAX_CHILDREN).try_for_each(|(child, samples)| {
-        super::write(&format!("child {child}"), samples.iter().map(point).collect(), sink)
+        super::write_points(&format!("child {child}"), samples.iter().map(point).collect(), sink)
     })
 }

@@ -107,7 +107,9 @@ pub fn devices<'a>(
         if let Some(index) = entries.iter().position(is_incomplete) {
             return Err(refuse(format!("history entry {index} lacks its action, address or size")));
         }
-        if !entries.is_empty() {
+        // Each earlier snapshot leaves an entry on every device, also on those that are not used.
+        let is_work = |&entry| records.entry(entry).is_some_and(|e| e.action != Action::Snapshot);
+        if entries.iter().any(is_work) || devices.contains_key(&place) {
             let device = devices.entry(place).or_default();
             device.entries = entries;
             reader.set_workspaces_apart(device, records)?;

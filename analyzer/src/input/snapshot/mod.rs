@@ -3,6 +3,7 @@
 //! The pickle is read once, into packed [`entries`]. Each [`device`]'s history is then undone to
 //! find its opening state ([`rewind`]), and played forward to make events ([`playback`]).
 
+mod build;
 mod catalog;
 mod device;
 mod entries;
@@ -17,6 +18,7 @@ use std::io::Read;
 use poolscope_schema::note::{Pool, Process, StackMode};
 use poolscope_schema::{Body, Event};
 
+pub use self::build::is_windows_path;
 use self::catalog::{Catalog, Origin};
 use self::device::{History, Place};
 use self::entries::{Action, Records, word};
@@ -56,7 +58,7 @@ pub fn import(reader: impl Read, sink: &mut Sink) -> Result<()> {
                 Sizing::of_gpu(&settings, device, history),
                 settings.clone(),
             ),
-            Place::PinnedHost => ("pinned".to_owned(), Sizing::of_pinned_host(), Vec::new()),
+            Place::PinnedHost => ("pinned".to_owned(), Sizing::Pinned, Vec::new()),
         };
         let has_stacks = device.blocks.iter().any(|block| block.stack.is_some())
             || history.iter().any(|(_, entry)| history.origin(entry).stack.is_some());
@@ -68,7 +70,9 @@ pub fn import(reader: impl Read, sink: &mut Sink) -> Result<()> {
 
     let first_times = playbacks.iter().filter_map(|playback| Some(playback.peek()?.time_us));
     let start_unix_us = first_times.filter(|&time_us| time_us > 0).min();
-    sink.process("pytorch-snapshot", Process { start_unix_us, ..Default::default() })?;
+    let has_annotations = field(word::EXTERNAL_ANNOTATIONS) != Value::NONE;
+    let versions = build::versions(&settings, has_annotations, &records, heap);
+    sink.process("pytorch-snapshot", Process { start_unix_us, versions, ..Default::default() })?;
     let annotations =
         heap.list(field(word::EXTERNAL_ANNOTATIONS)).filter(|_| start_unix_us.is_some());
     let annotations = annotations.into_iter().flatten().filter_map(|&a| records.annotation(a));

@@ -72,7 +72,7 @@ impl<'a> Playback<'a> {
             pool,
             device,
             history,
-            sizing,
+            sizing: sizing.clone(),
             has_private_pools,
             next_index: 0,
             blocks: known.blocks.iter().map(|b| (b.address, (b.block_bytes, b.flags))).collect(),

@@ -10,7 +10,8 @@ use poolscope_schema::note::{Block, Segment};
 use super::device::{Device, History};
 use super::entries::{Action, Entry};
 use super::ranges::{Ranges, end};
-use super::sizing::{LARGE_PAGE_BYTES, SMALL_BYTES, SMALL_SEGMENT_BYTES, Sizing};
+use super::sizing::Sizing;
+use crate::pytorch_settings::{DEFAULT_LARGE_SEGMENT_BYTES, GRANULE_BYTES, SMALL_REQUEST_BYTES};
 
 /// The opening state, and what the end of the history tells about single entries, by their index.
 #[derive(Default)]
@@ -53,7 +54,7 @@ pub fn rewind(device: &Device, history: History, sizing: &Sizing) -> Rewound {
         if matches!(entry.action, Action::FreeRequested | Action::FreeCompleted)
             && let Some(&pages) = guessed.at(entry.address)
         {
-            let is_small = sizing.rounded(entry.size_bytes) <= SMALL_BYTES;
+            let is_small = sizing.rounded(entry.size_bytes) <= SMALL_REQUEST_BYTES;
             let flags = Flags::EXPANDABLE.with(Flags::SMALL, is_small);
             guessed.remove(pages.address, pages.size_bytes);
             rewound.ranges.insert(Segment { flags, ..pages });
@@ -67,9 +68,9 @@ pub fn rewind(device: &Device, history: History, sizing: &Sizing) -> Rewound {
                     Some(Held::Freed { .. }) => has_allocations = true,
                     None => {}
                 }
-                serves_small = sizing.rounded(entry.size_bytes) <= SMALL_BYTES;
+                serves_small = sizing.rounded(entry.size_bytes) <= SMALL_REQUEST_BYTES;
             }
-            Action::Oom => serves_small = entry.size_bytes <= SMALL_BYTES,
+            Action::Oom => serves_small = entry.size_bytes <= SMALL_REQUEST_BYTES,
             Action::FreeCompleted => {
                 held.insert(entry.address, Held::Freed { index, is_pending: true });
             }
@@ -95,7 +96,7 @@ pub fn rewind(device: &Device, history: History, sizing: &Sizing) -> Rewound {
                 guessed.remove(entry.address, entry.size_bytes);
             }
             Action::SegmentFree | Action::SegmentUnmap => {
-                let is_odd = !entry.size_bytes.is_multiple_of(LARGE_PAGE_BYTES);
+                let is_odd = !entry.size_bytes.is_multiple_of(DEFAULT_LARGE_SEGMENT_BYTES);
                 let own = segment_of(entry, history, is_odd);
                 // Unmapped pages are of the same kind as the run that they were part of.
                 let run = [entry.address.wrapping_sub(1), end(&own)]
@@ -147,7 +148,7 @@ pub fn rewind(device: &Device, history: History, sizing: &Sizing) -> Rewound {
 /// The range of a segment entry. Only for pages does the size not tell the pool.
 fn segment_of(entry: &Entry, history: History, small_pages: bool) -> Segment {
     let is_pages = matches!(entry.action, Action::SegmentMap | Action::SegmentUnmap);
-    let is_small = if is_pages { small_pages } else { entry.size_bytes == SMALL_SEGMENT_BYTES };
+    let is_small = if is_pages { small_pages } else { entry.size_bytes == GRANULE_BYTES };
     let origin = history.origin(entry);
     Segment {
         address: entry.address,
@@ -193,7 +194,7 @@ fn find_tails(blocks: &mut [Block], history: History) {
             Action::Alloc => {
                 if let Some((&address, block)) = live.range_mut(..=entry.address).next_back()
                     && let Some(tail) = (entry.address - address).checked_sub(block.block_bytes)
-                    && tail <= SMALL_BYTES
+                    && tail <= SMALL_REQUEST_BYTES
                 {
                     block.block_bytes += tail;
                     block.flags = Flags(block.flags.0 & Flags::PENDING.0);

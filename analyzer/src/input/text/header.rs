@@ -1,7 +1,7 @@
 //! Works out a table's layout from its first rows: separator, header, units and decimal mark.
 
 use super::number::{self, Decimal};
-use super::table::{Row, Rows};
+use super::rows::{Row, Rows};
 use crate::input::fault::{Fault, Result};
 
 /// Spaces come last, since they also stand between the words of a name.
@@ -30,10 +30,15 @@ impl Column {
 
 /// The words of a name in lower case, however they were set apart.
 pub fn words(name: &str) -> Vec<String> {
+    // The µ of `µs`, as Windows-1252 saves it, must not be lost: that would leave seconds.
+    let name = name
+        .replace("(\u{fffd}s)", "(µs)")
+        .replace("[\u{fffd}s]", "[µs]")
+        .replace("_\u{fffd}s", "_µs");
     // A capital within a unit begins no word.
     let name = ["KiB", "MiB", "GiB", "TiB", "kB"]
         .iter()
-        .fold(name.to_owned(), |name, unit| name.replace(unit, &unit.to_uppercase()));
+        .fold(name, |name, unit| name.replace(unit, &unit.to_uppercase()));
     let mut spaced = String::new();
     let mut after_lower = false;
     for character in name.chars() {
@@ -70,7 +75,11 @@ impl Layout {
             let read = || Some((reader.next_row().ok()??, reader.phrases()));
             let (mut rows, phrases): (Vec<Row>, Vec<_>) = std::iter::from_fn(read).unzip();
             rows.truncate(rows.len().saturating_sub(usize::from(!is_whole)));
-            starts_with_data |= separator != b' ' && rows.first().is_some_and(has_numbers);
+            let is_figure = |cell: &String| cell.starts_with(|c: char| c.is_ascii_digit());
+            let is_data = |row: &Row| {
+                has_numbers(row) && (separator != b' ' || row.cells.iter().all(is_figure))
+            };
+            starts_with_data |= rows.first().is_some_and(is_data);
             for (index, phrases) in phrases.into_iter().enumerate().take(MAX_ROWS_ABOVE) {
                 let Some((row, below)) = rows[index..].split_first() else { break };
                 let headers = match separator {
@@ -91,7 +100,9 @@ impl Layout {
             Some((_, layout)) => Ok(layout),
             None if starts_with_data => Err(Fault::Content {
                 cause: "it has numbers, but no header that names their columns".to_owned(),
-                help: "add a first line such as `step,rss_bytes`".to_owned(),
+                help: "add a first line such as `step,rss_bytes`. For nvidia-smi with `noheader`, \
+                       that line is the list that you gave to --query-gpu"
+                    .to_owned(),
             }),
             None => Err(Fault::Unrecognised),
         }
@@ -164,7 +175,8 @@ fn unit(cell: &str) -> String {
 }
 
 fn has_numbers(row: &Row) -> bool {
-    row.cells.iter().any(|cell| number::is_numeric(cell))
+    // A cell such as `100MiB / 512MiB` counts too.
+    row.cells.iter().any(|cell| number::is_numeric(cell.split(" / ").next().unwrap_or(cell)))
 }
 
 fn is_absent(cell: &str) -> bool {

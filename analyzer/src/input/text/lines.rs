@@ -6,6 +6,8 @@ use crate::input::fault::{Fault, Result};
 use crate::input::window::Window;
 use crate::limits;
 
+const ESCAPE: u8 = 0x1b;
+
 /// As a reader, this gives the text with `\n` after every line, and at most one line at a time.
 pub struct Lines<R> {
     input: Window<R>,
@@ -51,12 +53,16 @@ impl<R: Read> Lines<R> {
         self.is_exhausted
     }
 
-    /// The next line that is not empty, without its end.
-    pub fn next_line(&mut self) -> Result<Option<&[u8]>> {
+    /// The next line that is not empty, without its end and without codes for a terminal.
+    pub fn next_line(&mut self) -> Result<Option<&str>> {
         self.end_row();
         while self.advance()? {
+            if self.line.contains(&ESCAPE) {
+                strip_terminal_codes(&mut self.line);
+            }
             if !self.line.is_empty() {
-                return Ok(Some(&self.line));
+                // Only a preview can end within a character.
+                return Ok(self.line.utf8_chunks().next().map(|chunk| chunk.valid()));
             }
         }
         Ok(None)
@@ -110,6 +116,16 @@ impl<R: Read> Lines<R> {
         }
         Ok(true)
     }
+}
+
+/// Takes out colours and moves of the cursor, which `docker stats` writes even to a file.
+fn strip_terminal_codes(line: &mut Vec<u8>) {
+    let mut is_inside = false;
+    line.retain(|&byte| {
+        let was_inside = is_inside;
+        is_inside = byte == ESCAPE || is_inside && !byte.is_ascii_alphabetic();
+        !was_inside && !is_inside
+    });
 }
 
 impl<R: Read> Read for Lines<R> {

@@ -1,49 +1,51 @@
 //! Text as people really save it: in any common encoding, with any line ends, and for tables with
 //! any separator, number style and clutter around the rows.
 
+pub mod dates;
 mod header;
 mod lines;
 pub mod number;
 pub mod records;
+mod rows;
 mod table;
 
-use std::borrow::Cow;
-
-use encoding_rs::{Encoding, UTF_16BE, UTF_16LE, WINDOWS_1252};
+use encoding_rs::UTF_8;
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use regex_lite::{Regex, RegexBuilder};
 use unicode_normalization::UnicodeNormalization;
 
 pub use self::header::{Column, words};
 pub use self::lines::Lines;
-pub use self::table::{Row, Table};
+pub use self::rows::Row;
+pub use self::table::Table;
 use super::fault::{Fault, Result};
 use super::source::Source;
 
-/// `source` without its byte-order mark, and in UTF-8 if it was in UTF-16.
+/// What the decoder puts in place of bytes that are not UTF-8, such as Windows-1252's accents and
+/// its no-break space. Digits and separators are the same in both encodings.
+pub const UNDECODED: char = char::REPLACEMENT_CHARACTER;
+
+/// `source` in UTF-8. It is read as UTF-8 unless it begins with the byte-order mark of UTF-16.
 pub fn decoded(source: Source) -> Result<Source> {
-    if let [0xff, 0xfe, 0, 0, ..] | [0, 0, 0xfe, 0xff, ..] = source.head() {
-        return Err(Fault::OtherFormat { what: "text in UTF-32", help: "save it as UTF-8" });
-    }
-    let mut builder = DecodeReaderBytesBuilder::new();
-    builder.encoding(unmarked_utf16(source.head())).bom_override(true);
-    let source = Source::new(builder.utf8_passthru(true).strip_bom(true).build(source))?;
+    let decoder = DecodeReaderBytesBuilder::new()
+        .encoding(Some(UTF_8))
+        .bom_override(true)
+        .build_with_buffer(source, vec![0; 64 << 10])?;
+    let source = Source::new(decoder)?;
     let head = source.head();
+    let controls = head.iter().filter(|byte| matches!(byte, 0..=8 | 14..=26 | 28..=31 | 127));
     if head.trim_ascii().is_empty() && source.is_all_in_head() {
-        return Err(Fault::Empty);
+        Err(Fault::Empty)
+    } else if controls.count() > 2 + head.iter().filter(|byte| byte.is_ascii()).count() / 20 {
+        Err(Fault::NotText)
+    } else {
+        Ok(source)
     }
-    let controls =
-        head.iter().filter(|byte| byte.is_ascii_control() && !byte.is_ascii_whitespace());
-    if controls.count() > 2 + head.len() / 20 { Err(Fault::Unrecognised) } else { Ok(source) }
 }
 
-/// In UTF-16, every other byte of mostly Latin text is zero.
-fn unmarked_utf16(head: &[u8]) -> Option<&'static Encoding> {
-    let units = head.chunks_exact(2);
-    let is_mostly_zero = |half: usize| {
-        let latin = units.clone().filter(|unit| unit[half] == 0 && unit[1 - half] != 0);
-        2 * latin.count() > units.len()
-    };
-    [(1, UTF_16LE), (0, UTF_16BE)].into_iter().find(|e| is_mostly_zero(e.0)).map(|e| e.1)
+/// One of our own patterns, which matches letters of either case.
+pub fn pattern(text: &str) -> Regex {
+    RegexBuilder::new(text).case_insensitive(true).build().expect("the pattern is a constant")
 }
 
 /// Text that a person may have typed or pasted, with one spelling for accents and for spaces.
@@ -52,10 +54,4 @@ pub fn plain(text: &str) -> String {
         return text.to_owned();
     }
     text.nfc().map(|c| if c.is_whitespace() && !c.is_ascii() { ' ' } else { c }).collect()
-}
-
-/// Bytes that are not UTF-8 most likely come from a Windows program.
-pub fn to_text(bytes: &[u8]) -> Cow<'_, str> {
-    str::from_utf8(bytes)
-        .map_or_else(|_| WINDOWS_1252.decode_without_bom_handling(bytes).0, Cow::Borrowed)
 }

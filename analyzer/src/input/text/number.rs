@@ -2,8 +2,10 @@
 
 use std::borrow::Cow;
 
+use super::UNDECODED;
+
 /// The character before a number's fraction.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Decimal {
     Point,
     Comma,
@@ -49,8 +51,26 @@ pub enum NoNumber {
     Malformed,
 }
 
-const MISSING: [&str; 9] = ["", "-", "na", "n/a", "#n/a", "[n/a]", "nan", "null", "none"];
-const GROUPING: [char; 6] = [' ', '\u{a0}', '\u{202f}', '\u{2009}', '\'', '’'];
+const MISSING: [&str; 17] = [
+    "",
+    "-",
+    "--",
+    "undefined",
+    "<unknown>",
+    "[not supported]",
+    "[unknown error]",
+    "[gpu is lost]",
+    "[gpu requires reset]",
+    "[insufficient permissions]",
+    "na",
+    "n/a",
+    "#n/a",
+    "[n/a]",
+    "nan",
+    "null",
+    "none",
+];
+const GROUPING: [char; 7] = [UNDECODED, ' ', '\u{a0}', '\u{202f}', '\u{2009}', '\'', '’'];
 
 /// The number in `cell`, and the unit after it, if any. `decimal` settles what the cell leaves open.
 pub fn parse(cell: &str, decimal: Option<Decimal>) -> Result<(Amount, &str), NoNumber> {
@@ -85,7 +105,7 @@ pub fn is_numeric(cell: &str) -> bool {
 
 fn split_unit(cell: &str) -> (&str, &str) {
     let digits = cell.trim_end_matches(|c: char| c.is_alphabetic() || c == '%');
-    (digits.trim_end(), &cell[digits.len()..])
+    (digits.trim_end().trim_end_matches(UNDECODED), &cell[digits.len()..])
 }
 
 fn read(digits: &str, decimal: Decimal) -> Option<Amount> {
@@ -146,6 +166,11 @@ impl SizeUnit {
         Some(SizeUnit { power, is_binary: power == 0 || word.trim_end_matches('b').ends_with('i') })
     }
 
+    /// Also a lone letter, as in `1.2g`, which `top` and `du` use for powers of 1024.
+    pub fn of_cell(word: &str) -> Option<SizeUnit> {
+        SizeUnit::parse(word).or_else(|| SizeUnit::parse(&format!("{word}ib")))
+    }
+
     /// In bytes, where a doubtful unit counts in powers of `base`.
     pub fn bytes(self, base: u64) -> u64 {
         (if self.is_binary { 1024 } else { base }).pow(self.power)
@@ -155,17 +180,19 @@ impl SizeUnit {
 /// A unit of time, in nanoseconds.
 pub fn time_unit_ns(word: &str) -> Option<u64> {
     Some(match word.to_ascii_lowercase().as_str() {
-        "ns" => 1,
-        "us" | "µs" => 1_000,
-        "ms" => 1_000_000,
-        "s" | "sec" | "secs" | "seconds" => 1_000_000_000,
-        "minutes" => 60_000_000_000,
+        "ns" | "nanos" | "nanoseconds" => 1,
+        "us" | "µs" | "μs" | "\u{fffd}s" | "usec" | "micros" | "microseconds" => 1_000,
+        "ms" | "msec" | "millis" | "milliseconds" => 1_000_000,
+        "s" | "sec" | "secs" | "second" | "seconds" => 1_000_000_000,
+        "min" | "mins" | "minute" | "minutes" => 60_000_000_000,
+        "h" | "hr" | "hrs" | "hour" | "hours" => 3_600_000_000_000,
+        "d" | "day" | "days" => 86_400_000_000_000,
         _ => return None,
     })
 }
 
 pub fn is_unit(word: &str) -> bool {
-    word == "%" || SizeUnit::parse(word).is_some() || time_unit_ns(word).is_some()
+    word == "%" || SizeUnit::of_cell(word).is_some() || time_unit_ns(word).is_some()
 }
 
 #[cfg(test)]

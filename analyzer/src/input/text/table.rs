@@ -1,109 +1,19 @@
-//! The rows of a table, each with the line that it came from.
-
-use std::io::Read;
+//! A table: its header, and its rows as a stream.
 
 use super::header::{Column, Layout};
 use super::lines::Lines;
 use super::number::{self, Amount, Decimal, NoNumber};
-use super::records::Records;
-use super::{plain, to_text};
+use super::records::{self, Records};
+use super::rows::{Row, Rows};
 use crate::input::fault::{Fault, Result, quoted};
 use crate::input::source::Source;
 
-#[derive(Debug, Clone, Default)]
-pub struct Row {
-    pub line: u64,
-    /// Without the spaces around them.
-    pub cells: Vec<String>,
-}
-
-impl Row {
-    /// Empty beyond the row's end.
-    pub fn cell(&self, index: usize) -> &str {
-        self.cells.get(index).map_or("", String::as_str)
-    }
-
-    pub fn fault(&self, cause: impl Into<String>, help: impl Into<String>) -> Fault {
-        Fault::Line { line: self.line, cause: cause.into(), help: help.into() }
-    }
-
-    /// A comment, or the fence or rule of a table that was copied from Markdown.
-    pub(super) fn is_clutter(&self) -> bool {
-        let first = self.cell(0);
-        let is_rule = |cell: &String| cell.chars().all(|c| "-=: ".contains(c));
-        first == "#"
-            || first.starts_with("# ")
-            || first.starts_with("```")
-            || (self.cells.iter().all(is_rule) && self.cells.iter().any(|cell| cell.len() > 2))
-    }
-}
-
-/// The rows that have anything in them.
-pub(super) struct Rows<R> {
-    reader: csv::Reader<Lines<R>>,
-    record: csv::ByteRecord,
-    separator: u8,
-}
-
-impl<R: Read> Rows<R> {
-    pub fn new(reader: R, separator: u8) -> Rows<R> {
-        let mut builder = csv::ReaderBuilder::new();
-        builder.delimiter(separator).has_headers(false).flexible(true);
-        let reader = builder.from_reader(Lines::new(reader));
-        Rows { reader, record: csv::ByteRecord::new(), separator }
-    }
-
-    pub fn next_row(&mut self) -> Result<Option<Row>> {
-        loop {
-            let more =
-                self.reader.read_byte_record(&mut self.record).map_err(|error| {
-                    match error.into_kind() {
-                        csv::ErrorKind::Io(error) => error.into(),
-                        _ => Fault::Unrecognised,
-                    }
-                })?;
-            if !more {
-                return Ok(None);
-            }
-            let line = self.reader.get_mut().end_row();
-            // The last line end is inside a cell only if the cell never ended.
-            if self.reader.get_ref().is_exhausted() {
-                let (cause, help) = ("a quotation mark is never closed", "close or remove it");
-                return Err(Row { line, cells: Vec::new() }.fault(cause, help));
-            }
-            let cells =
-                self.record.iter().filter(|cell| self.separator != b' ' || !cell.is_empty());
-            let cells: Vec<String> = cells.map(|cell| plain(trimmed(&to_text(cell)))).collect();
-            if cells.iter().any(|cell| !cell.is_empty()) {
-                return Ok(Some(Row { line, cells }));
-            }
-        }
-    }
-
-    /// The latest row, cut only at runs of spaces, as in `step  Peak RSS (MB)`.
-    pub fn phrases(&self) -> Vec<String> {
-        let words: Vec<String> = self.record.iter().map(|word| plain(&to_text(word))).collect();
-        let phrases = words.split(String::is_empty).filter(|words| !words.is_empty());
-        phrases.map(|words| words.join(" ")).collect()
-    }
-
-    /// True if `row` is `header` again, whose names have spaces in them.
-    fn has_words_of(&self, row: &Row, header: &Row) -> bool {
-        self.separator == b' '
-            && header.cells.iter().flat_map(|name| name.split(' ')).eq(&row.cells)
-    }
-}
-
-fn trimmed(cell: &str) -> &str {
-    let cell = cell.trim_matches(|c: char| c.is_whitespace() || "\0\u{1a}\u{feff}".contains(c));
-    // After a space, quotation marks reach us as they are.
-    let inner = cell.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
-    inner.filter(|inner| !inner.contains('"')).unwrap_or(cell)
-}
+const SAMPLED_ROWS: usize = 500;
 
 enum Body<'a> {
     Separated(Box<Rows<Source<'a>>>),
-    Json(Box<Records<Source<'a>>>),
+    /// Rows that something else has cut into cells.
+    Given(Box<dyn Iterator<Item = Result<Row>> + 'a>),
 }
 
 pub struct Table<'a> {
@@ -114,6 +24,9 @@ pub struct Table<'a> {
 
 impl<'a> Table<'a> {
     pub fn open(source: Source<'a>, decimal: Option<Decimal>) -> Result<Table<'a>> {
+        if records::recognises(source.head()) {
+            return Ok(Table::of_json_lines(source));
+        }
         let found = Layout::find(source.head(), source.is_all_in_head());
         let layout = match found {
             Ok(layout) => layout,
@@ -125,11 +38,25 @@ impl<'a> Table<'a> {
         Ok(Table { body, layout, decimal })
     }
 
-    pub fn of_json_lines(source: Source<'a>) -> Table<'a> {
+    fn of_json_lines(source: Source<'a>) -> Table<'a> {
         let head = source.head().to_vec();
-        let (records, header, sample) = Records::open(&head, source);
+        let (mut records, header, sample) = Records::open(&head, source);
         let layout = Layout::new(b',', header, None, sample);
-        Table { body: Body::Json(Box::new(records)), layout, decimal: Some(Decimal::Point) }
+        let rows = std::iter::from_fn(move || records.next_row().transpose());
+        Table { body: Body::Given(Box::new(rows)), layout, decimal: Some(Decimal::Point) }
+    }
+
+    /// A table of rows that are already cut into cells. `units` has the unit of each column.
+    pub fn of_rows(
+        header: Row,
+        units: Option<&Row>,
+        mut rows: impl Iterator<Item = Result<Row>> + 'a,
+        decimal: Option<Decimal>,
+    ) -> Result<Table<'a>> {
+        let sample: Vec<Row> = rows.by_ref().take(SAMPLED_ROWS).collect::<Result<_>>()?;
+        let body = Body::Given(Box::new(sample.clone().into_iter().map(Ok).chain(rows)));
+        let layout = Layout::new(b',', header, units, sample);
+        Ok(Table { body, decimal: decimal.or_else(|| layout.decimal()), layout })
     }
 
     pub fn columns(&self) -> &[Column] {
@@ -137,7 +64,8 @@ impl<'a> Table<'a> {
     }
 
     pub fn find(&self, name: &str) -> Option<usize> {
-        self.columns().iter().position(|column| column.is_named(name))
+        let exact = self.header().cells.iter().position(|title| title == name);
+        exact.or_else(|| self.columns().iter().position(|column| column.is_named(name)))
     }
 
     /// The column's name as the file has it, for a message.
@@ -157,8 +85,8 @@ impl<'a> Table<'a> {
     /// False if the file ends within the latest row's line.
     pub fn row_was_ended(&self) -> bool {
         match &self.body {
-            Body::Separated(rows) => rows.reader.get_ref().was_ended(),
-            Body::Json(_) => true,
+            Body::Separated(rows) => rows.was_ended(),
+            Body::Given(_) => true,
         }
     }
 
@@ -166,7 +94,7 @@ impl<'a> Table<'a> {
     pub fn next_row(&mut self, last_needed: usize) -> Result<Option<Row>> {
         let rows = match &mut self.body {
             Body::Separated(rows) => rows,
-            Body::Json(records) => return records.next_row(),
+            Body::Given(rows) => return rows.next().transpose(),
         };
         while let Some(row) = rows.next_row()? {
             // Files that were joined repeat their header.
@@ -192,7 +120,17 @@ impl<'a> Table<'a> {
 
     /// The number in a cell, with its unit; `None` if the cell has no value.
     pub fn number<'r>(&self, row: &'r Row, column: usize) -> Result<Option<(Amount, &'r str)>> {
-        match number::parse(row.cell(column), self.decimal) {
+        self.number_in(row, column, row.cell(column))
+    }
+
+    /// The same for `text`, which is a part of that cell.
+    pub fn number_in<'r>(
+        &self,
+        row: &Row,
+        column: usize,
+        text: &'r str,
+    ) -> Result<Option<(Amount, &'r str)>> {
+        match number::parse(text, self.decimal) {
             Ok(number) => Ok(Some(number)),
             Err(NoNumber::Missing) => Ok(None),
             Err(NoNumber::Malformed) => Err(self.bad_cell(row, column, "is not a number")),

@@ -1,21 +1,21 @@
 //! The three block tables, and the lists.
 
 use crate::analysis::blocks::{Blocks, Physical, Pinned, Row, SizeRange};
-use crate::analysis::is_gpu;
 use crate::analysis::state::BlockState;
+use crate::render::site_lines::brief;
 use crate::render::text::{Format, Table, terminal};
-use crate::render::top::brief;
 use crate::units::{count, counted, percent, round_size, size, size_or_unknown};
 
 pub fn text(report: &Blocks) -> String {
-    let mut sections = vec![
-        format!("Pool {} at {}\n", terminal(&report.pool), terminal(&report.at.description)),
-        overall(report).to_string(),
-    ];
+    let mut sections =
+        vec![format!("Pool {} at {}\n", terminal(&report.pool), terminal(&report.at.description))];
+    sections.extend(report.heap.as_ref().map(super::heap::text));
+    sections.push(overall(report).to_string());
     if !report.parts.is_empty() {
         sections.extend([parts(report).to_string(), distribution(report).to_string()]);
     }
     match &report.free_blocks {
+        None if report.heap.is_some() => {}
         None => sections.push(
             "The trace lacks this pool's segments, or some blocks' places, so its free blocks are unknown.\n"
                 .into(),
@@ -50,6 +50,7 @@ fn overall(report: &Blocks) -> Table {
     row("Peak reserved", size_or_unknown(report.peak_reserved_bytes), "of the whole trace");
     if let (Some(free_bytes), Some(largest)) = (report.free_bytes, report.largest_free_bytes) {
         let note = match report.empty_segment_bytes {
+            _ if report.heap.is_some() => "resident at the census, and in no live block".to_owned(),
             _ if report.free_is_estimated => "the live blocks are not all known".to_owned(),
             Some(bytes @ 1..) => format!("of which {} is in empty segments", size(bytes)),
             _ => String::new(),
@@ -63,12 +64,14 @@ fn overall(report: &Blocks) -> Table {
         None if report.free_bytes == Some(0) => "none free".to_owned(),
         None => "unknown".to_owned(),
     };
-    row("Fragmentation", fragmentation, "1 - largest free block / free");
+    if report.heap.is_none() || report.free_bytes.is_some() {
+        row("Fragmentation", fragmentation, "1 - largest free block / free");
+    }
     if let Some(bytes) = report.failed_request_bytes {
         row("Failed request", size(bytes), "");
     }
     if let Some(Physical { used_bytes, free_bytes, total_bytes }) = report.physical {
-        let place = if is_gpu(&report.pool) { "Device" } else { "Machine" };
+        let place = if report.is_on_device { "Device" } else { "Machine" };
         for (what, bytes) in [("used", used_bytes), ("free", free_bytes), ("total", total_bytes)] {
             if let Some(bytes) = bytes {
                 row(&format!("{place} {what}"), size(bytes), "");
@@ -89,7 +92,7 @@ fn cell(value: Option<u64>, show: fn(u64) -> String) -> String {
 
 fn parts(report: &Blocks) -> Table {
     // Without segments there are no totals for these columns to follow.
-    let (used_blocks, used_bytes) = match report.free_bytes {
+    let (used_blocks, used_bytes) = match report.free_blocks {
         Some(_) => (">used", ">used"),
         None => (">Used blocks", ">Used bytes"),
     };

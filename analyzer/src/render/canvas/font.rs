@@ -81,7 +81,9 @@ impl TextStyle {
         }
         let room = width - self.width("…");
         let starts = glyphs.iter().take_while(|glyph| f64::from(glyph.position.x) <= room).count();
-        if starts < 2 { String::new() } else { text::shorten(&text, starts).into_owned() }
+        // A call site keeps its end, whose characters may be wider than those that they replace.
+        let mut shorter = (2..=starts).rev().map(|most| text::shorten(&text, most).into_owned());
+        shorter.find(|own| self.width(own) <= width).unwrap_or_default()
     }
 
     pub(super) fn font(&self) -> &'static FontRef<'static> {

@@ -8,9 +8,15 @@ use crate::units;
 
 const LANE_HEIGHT: f64 = 26.0;
 const IN_LANE: TextStyle = TextStyle::new(16.0).anchor(Anchor::Middle);
-const TINTS: [u32; 8] =
-    [0xfdd49e, 0xcdc5e6, 0xb5e0dc, 0xf6c5d8, 0xe3e3a1, 0xc2d6ee, 0xdcc3b4, 0xcfe6b8];
-const OTHER_PHASES: Color = Color::hex(0xd9d9d9);
+/// The phases of a training step, which never share a colour.
+const TRAINING_TINTS: [(&str, u32); 4] =
+    [("setup", 0xdcc3b4), ("forward", 0xfdd49e), ("backward", 0xcdc5e6), ("optimizer", 0xb5e0dc)];
+const TINTS: [u32; 13] = [
+    0xf6c5d8, 0xc2d6ee, 0xcfe6b8, 0xf4a6a0, 0x8fc1e8, 0x9bd49b, 0xf0d264, 0xdba3e0, 0x7fd0c4,
+    0xe8b07a, 0xaab0f0, 0xbfc97a, 0xe895bd,
+];
+/// The legend names no more phases than this.
+const MOST_KEYED_PHASES: usize = 8;
 /// The ground of a stretch of which a disk budget kept only an outline.
 pub const OUTLINE: Color = Color::hex(0xf7f3e8);
 const HOLE: Color = Color::hex(0xbdbdbd);
@@ -25,8 +31,8 @@ const FLAG_INSET: f64 = 9.0;
 pub(super) struct Strip<'a> {
     bands: &'a [Band],
     has_steps: bool,
-    /// The phases that have a colour of their own: those that cover the most.
-    tinted: Vec<&'a str>,
+    /// The phases that the legend may name: those that cover the most.
+    keyed: Vec<&'a str>,
 }
 
 impl<'a> Strip<'a> {
@@ -39,10 +45,10 @@ impl<'a> Strip<'a> {
         let mut phases: Vec<_> =
             widths.into_iter().filter(|(_, (_, width))| *width >= 8.0).collect();
         phases.sort_by(|a, b| b.1.1.total_cmp(&a.1.1));
-        phases.truncate(TINTS.len());
+        phases.truncate(MOST_KEYED_PHASES);
         phases.sort_by_key(|(_, (order, _))| *order);
-        let tinted = phases.into_iter().map(|(name, _)| name).collect();
-        Strip { bands, has_steps: bands.iter().any(|band| band.step.is_some()), tinted }
+        let keyed = phases.into_iter().map(|(name, _)| name).collect();
+        Strip { bands, has_steps: bands.iter().any(|band| band.step.is_some()), keyed }
     }
 
     fn lane(&self, band: &Band) -> usize {
@@ -54,20 +60,15 @@ impl<'a> Strip<'a> {
         lanes.map_or(0.0, |lanes| lanes as f64 * LANE_HEIGHT + 4.0)
     }
 
-    fn color(&self, name: &str) -> Color {
-        let index = self.tinted.iter().position(|own| *own == name);
-        index.map_or(OTHER_PHASES, |index| Color::hex(TINTS[index]))
-    }
-
     /// The phases whose name fits into none of their bands.
     pub fn legend(&self, panel: &Panel) -> Vec<(Swatch, String)> {
         let is_named = |name: &str| {
             let needed = IN_LANE.width(name) + 8.0;
             self.bands.iter().any(|band| band.name == name && width(panel, band) >= needed)
         };
-        let unnamed = self.tinted.iter().filter(|name| !is_named(name));
+        let unnamed = self.keyed.iter().filter(|name| !is_named(name));
         unnamed
-            .map(|name| (Swatch::Patch(self.color(name)), TextStyle::SMALL.fit(name, 520.0)))
+            .map(|name| (Swatch::Patch(phase_color(name)), TextStyle::SMALL.fit(name, 520.0)))
             .collect()
     }
 
@@ -82,7 +83,7 @@ impl<'a> Strip<'a> {
                 None => {
                     let label = IN_LANE.fit(&band.name, width - 8.0);
                     let is_readable = label == band.name || label.chars().count() >= 8;
-                    (self.color(&band.name), is_readable.then_some(label))
+                    (phase_color(&band.name), is_readable.then_some(label))
                 }
                 Some(step) => {
                     shade_next = !shade_next;
@@ -108,6 +109,14 @@ impl<'a> Strip<'a> {
             }
         }
     }
+}
+
+/// The colour follows from the name alone, so a phase looks the same in every chart of every run.
+fn phase_color(name: &str) -> Color {
+    let hash =
+        name.bytes().fold(0u32, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.into()));
+    let fixed = TRAINING_TINTS.iter().find(|own| own.0 == name);
+    Color::hex(fixed.map_or(TINTS[hash as usize % TINTS.len()], |own| own.1))
 }
 
 fn width(panel: &Panel, band: &Band) -> f64 {

@@ -50,10 +50,16 @@ pub fn line_chart(chart: &LineChart, heading: &Heading, logarithmic: bool) -> Ca
     let flags = Flags::new(&chart.landmarks, &panel, []);
     panel.y = size_axis(lines.iter().map(|line| line.0), logarithmic, flags.height());
     let points = units::counted(chart.points as u64, "point");
-    let mut canvas = heading.canvas([points].into_iter().chain(flags.omission()));
+    let omitted = (chart.omitted_series > 0).then(|| {
+        let more = units::count(chart.omitted_series as u64);
+        format!("{more} more series are not drawn; --series NAME picks one")
+    });
+    let mut canvas = heading.canvas([points].into_iter().chain(omitted).chain(flags.omission()));
     let strip = Strip::new(&chart.landmarks, &panel);
-    let mut entries: Vec<_> =
-        lines.iter().map(|(line, stroke)| (Swatch::Line(*stroke), line.name.clone())).collect();
+    let entry = |(line, stroke): &(&Line, Stroke)| {
+        (Swatch::Line(*stroke), TextStyle::SMALL.fit(&line.name, 520.0))
+    };
+    let mut entries: Vec<_> = lines.iter().map(entry).collect();
     entries.extend(strip.legend(&panel));
     panel.area.top = legend(&mut canvas, &entries) + strip.height();
 
@@ -71,7 +77,9 @@ pub fn line_chart(chart: &LineChart, heading: &Heading, logarithmic: bool) -> Ca
     lines.iter().rev().for_each(|(line, stroke)| draw_line(&mut canvas, &panel, line, *stroke));
     flags.draw(&mut canvas, &panel, BOTTOM);
     if let Some((main, stroke)) = lines.first() {
-        draw_peak(&mut canvas, &panel, main, "Peak", stroke.color);
+        let is_alone = lines.iter().filter(|own| !own.0.is_limit).count() == 1;
+        let name = format!("Peak of {}:", TextStyle::SMALL.fit(&main.name, 380.0));
+        draw_peak(&mut canvas, &panel, main, if is_alone { "Peak" } else { &name }, stroke.color);
     }
     panel.draw_y_axis(&mut canvas, if logarithmic { "Memory (log scale)" } else { "Memory" });
     let by_point = chart.timeline.axis == XAxis::Seq;
@@ -164,6 +172,7 @@ pub fn overlay_chart(overlay: &Overlay, heading: &Heading, logarithmic: bool) ->
         draw_peak(&mut canvas, &panel, &top.line, &format!("{}:", top.line.name), stroke.color);
     }
     panel.draw_y_axis(&mut canvas, if logarithmic { "Allocated (log scale)" } else { "Allocated" });
-    panel.draw_x_axis(&mut canvas, x_title(&overlay.timeline));
+    let aligned = overlay.is_aligned.then_some("Events since the first of each line");
+    panel.draw_x_axis(&mut canvas, aligned.unwrap_or(x_title(&overlay.timeline)));
     canvas
 }

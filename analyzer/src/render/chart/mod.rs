@@ -6,11 +6,15 @@ mod landmarks;
 mod lines;
 mod paired;
 mod requests;
+mod resident;
+mod roles;
 
 pub(super) use curves::RESERVED;
 pub(super) use landmarks::OUTLINE;
 pub use lines::{line_chart, overlay_chart};
 pub use paired::paired_chart;
+pub use resident::resident_chart;
+pub use roles::role_chart;
 
 use super::canvas::{Axis, Canvas, Color, Panel, Rect, Stroke, Swatch, TextStyle};
 use crate::analysis::chart::{Line, Timeline, XAxis};

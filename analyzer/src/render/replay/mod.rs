@@ -1,6 +1,7 @@
 //! A [`Comparison`] as text, and as a chart.
 
 mod chart;
+pub mod heap;
 
 pub use chart::chart;
 
@@ -14,7 +15,7 @@ pub(super) fn trust(fidelity: &Fidelity) -> String {
     let measured = match fidelity.share() {
         None => "not measured".to_owned(),
         Some(share) => format!(
-            "{} of {} placed as recorded ({}); ties as in PyTorch {}",
+            "{} of {} placed as recorded ({}), by the rules of PyTorch {}",
             count(matched),
             counted(allocations, "allocation"),
             // Rounding must not make a near miss look perfect.
@@ -22,15 +23,20 @@ pub(super) fn trust(fidelity: &Fidelity) -> String {
             fidelity.tie_break_versions,
         ),
     };
-    let trust = match fidelity.trust {
+    paragraph("Fidelity  ", &measured) + &trust_lines(fidelity.trust, &fidelity.caveats)
+}
+
+pub(super) fn trust_in_words(trust: Trust) -> &'static str {
+    match trust {
         Trust::High => "high",
         Trust::Fair => "fair: large differences are real, small ones may not be",
         Trust::Low => "low: take the replay as a rough guide only",
-    };
-    let caveats = fidelity.caveats.iter().map(|caveat| paragraph("          - ", caveat));
-    paragraph("Fidelity  ", &measured)
-        + &paragraph("Trust     ", trust)
-        + &caveats.collect::<String>()
+    }
+}
+
+fn trust_lines(trust: Trust, caveats: &[String]) -> String {
+    let caveats = caveats.iter().map(|caveat| paragraph("          - ", caveat));
+    paragraph("Trust     ", trust_in_words(trust)) + &caveats.collect::<String>()
 }
 
 pub fn text(comparison: &Comparison) -> String {

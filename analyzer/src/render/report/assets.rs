@@ -4,27 +4,38 @@ const SHELL: &str = include_str!("page/index.html");
 const STYLE: &str = include_str!("page/style.css");
 
 /// Each comes after those that it imports. Joined, they share one scope.
-const MODULES: [&str; 15] = [
+const MODULES: &[&str] = &[
     include_str!("page/format.js"),
     include_str!("page/dom.js"),
+    include_str!("page/tip.js"),
+    include_str!("page/choices.js"),
     include_str!("page/data.js"),
     include_str!("page/table.js"),
     include_str!("page/viewport.js"),
     include_str!("page/plot.js"),
     include_str!("page/detail.js"),
-    include_str!("page/paired.js"),
+    include_str!("page/landmarks.js"),
     include_str!("page/lines.js"),
+    include_str!("page/paired.js"),
+    include_str!("page/bands.js"),
     include_str!("page/timeline.js"),
     include_str!("page/flame.js"),
+    include_str!("page/holders.js"),
+    include_str!("page/churn.js"),
     include_str!("page/map.js"),
+    include_str!("page/blocks.js"),
     include_str!("page/moment.js"),
+    include_str!("page/resident.js"),
+    include_str!("page/plain.js"),
     include_str!("page/sections.js"),
+    include_str!("page/bar.js"),
+    include_str!("page/follow.js"),
     include_str!("page/main.js"),
 ];
 
 /// The shell, with each `{{name}}` replaced. Values are not searched for further names.
 pub fn fill(values: &[(&str, &str)]) -> String {
-    let script: String = MODULES.map(without_imports).concat();
+    let script: String = MODULES.iter().copied().map(without_imports).collect();
     let (style, script) = (
         format!("<style>\n{STYLE}</style>"),
         format!("<script type=\"module\">\n{script}</script>"),

@@ -4,14 +4,16 @@ use serde::Serialize;
 
 use crate::analysis::moment::Moment;
 use crate::analysis::outcome::Status;
-use crate::analysis::report::View;
 use crate::analysis::summary::{PoolReport, TraceSummary};
 use crate::analysis::top::By;
-use crate::analysis::trend::{Trend, Verdict};
-use crate::analysis::why::{Cause, Oom, Why};
+use crate::diagnose::report::View;
+use crate::diagnose::trend::{Trend, Verdict};
+use crate::diagnose::why::{Cause, Oom, Why};
+use crate::render::process;
+use crate::render::roles;
 use crate::render::summary::unexplained_rss;
 use crate::render::text::{capitalized, file_name, shell_command, shorten};
-use crate::render::why::{failure, kill};
+use crate::render::why::{failure, idle, kill};
 use crate::replay::Remedy;
 use crate::units::{count, counted, duration, percent, size};
 
@@ -28,12 +30,14 @@ pub struct Finding {
     /// A line to paste into a shell.
     pub line: Option<String>,
     pub is_alarm: bool,
+    /// The number of the trace that it is about, in a finding about a run of several.
+    pub run: Option<usize>,
 }
 
 impl Finding {
     pub(super) fn new(topic: &'static str, text: impl AsRef<str>) -> Finding {
         let text = shorten(text.as_ref(), MOST_CHARS).into_owned();
-        Finding { topic, text, line: None, is_alarm: false }
+        Finding { topic, text, line: None, is_alarm: false, run: None }
     }
 
     pub(super) fn alarm(topic: &'static str, text: impl AsRef<str>) -> Finding {
@@ -45,23 +49,40 @@ pub fn of(view: &View) -> Vec<Finding> {
     let summary = &view.summary;
     let pool = summary.pools.iter().find(|pool| Some(&pool.name) == view.pool.as_ref());
     let mut all = Vec::from_iter(process(summary));
-    all.push(ending(summary));
+    // A log never says how its job ended.
+    all.extend(summary.series.is_empty().then(|| ending(summary)));
     all.extend(view.why.iter().flat_map(explained));
-    all.push(pool.map_or_else(|| without_pools(summary), |pool| peak(view, pool)));
+    let (whole, own) = (resident(view), pool.map(|pool| peak(view, pool)));
+    match (whole, own) {
+        (None, None) => all.push(without_pools(view)),
+        (whole, own) if view.pool_leads => all.extend(own.into_iter().chain(whole)),
+        (whole, own) => all.extend(whole.into_iter().chain(own)),
+    }
+    all.extend(view.roles.iter().map(|own| Finding::new("Roles", roles::headline(&own.by_role))));
+    all.extend(idle_heap(view));
     all.extend(view.trend.as_ref().map(trend));
     all.extend(gaps(summary));
-    let rss = summary.system.as_ref().and_then(|system| system.unexplained_rss);
+    let system = summary.system.as_ref().filter(|_| view.resident.is_none());
+    let rss = system.and_then(|system| system.unexplained_rss);
     let notes = rss.iter().map(unexplained_rss).chain(pool.and_then(|p| p.caveat.clone()));
     let notes = notes.chain(summary.remarks.iter().take(MOST_REMARKS).cloned());
     all.extend(notes.map(|note| Finding::new("Note", sentence(&note))));
     all
 }
 
+fn idle_heap(view: &View) -> Vec<Finding> {
+    let Some(idle) = &view.idle_heap else { return Vec::new() };
+    let (text, line) = idle::advice(&view.summary.path, idle);
+    let topic = if idle.fixes().next().is_some() { "Fix" } else { "Settings" };
+    let kinds = idle.explanation.iter().map(|text| Finding::new("Idle", text));
+    kinds.chain([Finding { line, ..Finding::new(topic, text) }]).collect()
+}
+
 fn name(text: &str) -> String {
     shorten(text, MOST_NAME_CHARS).into_owned()
 }
 
-fn sentence(text: &str) -> String {
+pub(super) fn sentence(text: &str) -> String {
     let begins_with_name = text
         .split(' ')
         .next()
@@ -120,7 +141,10 @@ fn explained(why: &Why) -> Vec<Finding> {
 }
 
 fn cause(why: &Why, oom: &Oom) -> Finding {
-    let mut text = format!("A request for {}", size(oom.request_bytes));
+    let mut text = match oom.library_error {
+        Some(error) => format!("A request by {}", error.library),
+        None => format!("A request for {}", size(oom.request_bytes)),
+    };
     text.extend(oom.account.site.iter().map(|site| format!(" by {}", name(site))));
     text += " failed";
     if why.failures > 1 {
@@ -164,7 +188,7 @@ fn peak(view: &View, pool: &PoolReport) -> Finding {
     text += ".";
     text.extend(pool.peak_reserved_bytes.map(|b| format!(" It reserved up to {}.", size(b))));
     let moment = view.moments.iter().find(|moment| moment.name == Moment::Peak.to_string());
-    if let Some(top) = moment.map(|moment| &moment.top).filter(|top| top.by == By::Site) {
+    if let Some(top) = moment.map(|moment| &moment.holders.top).filter(|top| top.by == By::Site) {
         let about = if top.estimated { "about " } else { "" };
         let named = top.sites.iter().map(|row| &row.site).filter(|site| !site.frames.is_empty());
         let holders = named.take(MOST_HOLDERS).map(|site| {
@@ -177,11 +201,39 @@ fn peak(view: &View, pool: &PoolReport) -> Finding {
     Finding::new("Peak", text)
 }
 
-fn without_pools(summary: &TraceSummary) -> Finding {
+/// The account of RSS at the kill if there was one, and else at its peak.
+fn resident(view: &View) -> Option<Finding> {
+    let (resident, outcome) = (view.resident.as_ref()?, &view.summary.outcome);
+    let is_at_end = outcome.oom_killed || outcome.status == Status::Killed;
+    let top = if is_at_end { &resident.end.top } else { &resident.peak.top };
+    let (rss_bytes, parts) = (top.account.rss_bytes, process::parts(&top.account.parts));
+    let mut text = match is_at_end {
+        true => format!("The process held {} of resident memory at the end", size(rss_bytes)),
+        false => format!("The process peaked at {} of resident memory", size(rss_bytes)),
+    };
+    text += &format!(": {parts}.");
+    let sites = top.sites.iter().map(|row| &row.holder.site);
+    let largest = sites.filter(|site| !site.frames.is_empty() && site.bytes >= rss_bytes / 20);
+    let holders = largest.take(MOST_HOLDERS).map(|site| {
+        let is_estimate =
+            top.account.estimated_bytes > 0 || site.error_bytes > Some(site.bytes / 200);
+        let about = if is_estimate { "about " } else { "" };
+        format!("{} held {about}{}", name(&site.name), size(site.bytes))
+    });
+    let holders = holders.collect::<Vec<_>>().join(", and ");
+    text.extend((!holders.is_empty()).then(|| format!(" Of that, {holders}.")));
+    Some(Finding::new("RSS", text))
+}
+
+fn without_pools(view: &View) -> Finding {
+    let summary = &view.summary;
     let system = summary.system.as_ref();
     let sampled =
         |what: &str, bytes: Option<u64>| Some(format!("{what} reached {}.", size(bytes?)));
-    let series = summary.series.first().and_then(|s| sampled(&name(&s.name), Some(s.peak_bytes)));
+    let worst = view.trend.as_ref().map(|trend| &trend.series.name);
+    let worst = summary.series.iter().find(|own| Some(&own.name) == worst);
+    let series =
+        worst.or(summary.series.first()).and_then(|s| sampled(&name(&s.name), Some(s.peak_bytes)));
     let text = series
         .or_else(|| sampled("Sampled RSS", system?.peak_rss_bytes))
         .or_else(|| sampled("The machine's used memory", system?.peak_machine_used_bytes));
@@ -195,10 +247,15 @@ fn trend(trend: &Trend) -> Finding {
     let lead = if trend.verdict == Verdict::InsufficientEvidence { "No verdict. " } else { "" };
     let mut text = format!("{lead}{}", trend.reason);
     let is_alarm = trend.verdict == Verdict::MonotonicGrowth;
-    let grower = trend.sites.first().filter(|site| is_alarm && !site.frames.is_empty());
+    let grower =
+        trend.rows.first().map(|row| &row.site).filter(|site| is_alarm && !site.frames.is_empty());
     text.extend(
         grower.map(|site| format!(" Of the call sites, {} grew the most.", name(&site.name))),
     );
+    let deadline = trend.limit.and_then(|limit| Some((limit.limit_bytes, limit.time_left_us?)));
+    text.extend(deadline.filter(|_| is_alarm).map(|(bytes, left_us)| {
+        format!(" At this rate it reaches the limit of {} in {}.", size(bytes), duration(left_us))
+    }));
     Finding { is_alarm, ..Finding::new("Trend", text) }
 }
 

@@ -5,7 +5,11 @@
 
 mod assets;
 mod findings;
+mod heap;
 mod index;
+mod roles;
+mod section;
+mod series;
 
 use std::io::Write;
 
@@ -15,19 +19,24 @@ use flate2::write::GzEncoder;
 use serde::Serialize;
 
 pub use findings::Finding;
-pub use index::{Index, Run};
+pub use index::{Index, Run, Standing};
+pub use section::{Cells, Section};
 
 use super::text::{Format, shell_command};
-use crate::analysis::report::View;
+use crate::diagnose::report::View;
 
 /// The most that the index, and all views together, take of a file.
 const INDEX_BYTES: usize = 400 << 10;
 pub const VIEWS_BYTES: usize = 4_300 << 10;
 
+/// The sections that need no script of their own, in their order on the page.
+const SECTIONS: &[fn(&View) -> Option<Section>] = &[roles::section, series::section, heap::section];
+
 /// A view, with the words that go with it.
 #[derive(Serialize)]
 pub struct Document {
     findings: Vec<Finding>,
+    sections: Vec<Section>,
     command: String,
     why_text: Option<String>,
     /// As TSV.
@@ -40,6 +49,7 @@ impl Document {
     pub fn new(mut view: View) -> Document {
         Document {
             findings: findings::of(&view),
+            sections: SECTIONS.iter().filter_map(|section| section(&view)).collect(),
             command: shell_command(&view.summary.command),
             why_text: view.why.take().as_ref().map(super::why::text),
             trend_figures: view
@@ -66,7 +76,7 @@ impl Document {
     fn keep_findings_alone(&mut self) {
         let omissions = vec!["To keep the file small, it holds only the findings.".to_owned()];
         self.view = View { omissions, pool: self.view.pool.take(), ..View::default() };
-        (self.command, self.why_text, self.trend_figures) = Default::default();
+        (self.sections, self.command, self.why_text, self.trend_figures) = Default::default();
     }
 
     pub fn findings(&self) -> &[Finding] {
@@ -92,7 +102,12 @@ pub fn page(mut index: Index, views: &[Packed], findings: &[Finding]) -> String 
         |id: &str, text: &str| format!("<script type=\"text/plain\" id=\"{id}\">{text}</script>\n");
     let mut data = block("data-index", &packed);
     data.extend(views.iter().map(|v| block(&format!("data-{}-{}", v.run, v.pool), &v.text)));
-    let sentences = findings.iter().map(|finding| format!("<p>{}</p>\n", escape(&finding.text)));
+    let all = index.overview.iter().chain(&index.unseen).chain(&index.growth);
+    let all = all.chain(findings).chain(&index.outliers);
+    let sentences = all.map(|Finding { topic, text, line, .. }| {
+        let line = line.as_ref().map(|line| format!("<pre class=\"line\">{}</pre>", escape(line)));
+        format!("<dt>{topic}</dt><dd>{}{}</dd>\n", escape(text), line.unwrap_or_default())
+    });
     assets::fill(&[
         ("connect", if index.is_served { "'self'" } else { "'none'" }),
         ("title", &escape(&index.title)),

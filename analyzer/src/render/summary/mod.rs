@@ -2,6 +2,7 @@
 
 mod page;
 mod runs;
+mod series;
 
 pub use page::{page, unexplained_rss};
-pub use runs::{outlier, runs_table};
+pub use runs::{outlier, runs_table, total};

@@ -22,32 +22,22 @@ pub fn page(summary: &TraceSummary, filters: &str) -> String {
         summary.pools.iter().filter(|p| p.peak_allocated_bytes.is_some()).collect();
     used.sort_by_key(|pool| Some(&pool.name) != summary.main_pool.as_ref());
     for pool in used {
-        if pool.is_prelude && summary.pools.len() > 1 {
+        if (pool.is_prelude || pool.beside_tensors) && summary.pools.len() > 1 {
             let note = pool.caveat.clone().unwrap_or_default();
             parts.push(fields([("Pool", pool.name.clone()), ("Note", note)]));
             continue;
         }
         parts.push(facts(pool));
-        parts.extend(
-            (!pool.phases.is_empty()).then(|| phases(&pool.phases, summary.history_is_incomplete)),
-        );
+        parts
+            .extend((!pool.phases.is_empty()).then(|| phases(pool, summary.history_is_incomplete)));
         if !pool.request_sizes.is_empty() {
             let title = if pool.has_request_sizes { "Request size" } else { "Block size" };
             parts.push(distribution(title, &pool.request_sizes, units::round_size));
         }
         parts.extend(pool.lifetimes.as_ref().map(lifetimes));
     }
-    parts.extend(summary.system.as_ref().map(system));
-    if !summary.series.is_empty() {
-        let mut table = Table::new(["Series", ">Points", ">First", ">Last", ">Lowest", ">Highest"]);
-        for series in &summary.series {
-            let sizes =
-                [series.first_bytes, series.last_bytes, series.least_bytes, series.peak_bytes];
-            let name_and_points = [series.name.clone(), count(series.points as u64)];
-            table.row(name_and_points.into_iter().chain(sizes.map(size)));
-        }
-        parts.push(table.to_string());
-    }
+    parts.extend(summary.system.as_ref().filter(|own| own.samples > 0).map(system));
+    parts.extend((!summary.series.is_empty()).then(|| super::series::table(&summary.series)));
     parts.join("\n")
 }
 
@@ -71,6 +61,7 @@ fn heading(summary: &TraceSummary, filters: &str) -> String {
         format!("begins at event {}; before it the disk budget kept an outline", count(seq))
     });
     let source = summary.source.as_deref().filter(|s| !matches!(*s, "preload" | "library"));
+    let rss = summary.peak_rss().filter(|rss| rss.is_exact);
     fields([
         ("Trace", summary.path.clone()),
         ("Source", source.unwrap_or_default().to_owned()),
@@ -89,6 +80,7 @@ fn heading(summary: &TraceSummary, filters: &str) -> String {
         ("Error", error.join(": ")),
         ("Failed in", place(outcome.failed_phase_path.as_deref(), outcome.failed_step)),
         ("Duration", summary.duration_us.map(units::duration).unwrap_or_default()),
+        ("Peak RSS", rss.map(|rss| size(rss.bytes)).unwrap_or_default()),
         ("Filters", filters.to_owned()),
         (if summary.pools.is_empty() { "Holds" } else { "Events" }, events(summary)),
         ("Missing", missing(summary)),
@@ -143,13 +135,22 @@ fn pools(pools: &[PoolReport]) -> String {
         ">Peak reserved",
     ]);
     for pool in pools {
-        let counts = [pool.allocations, pool.frees, pool.ooms].map(count);
+        let about = |figure: String| if pool.estimated { format!("~{figure}") } else { figure };
+        let counts = [about(count(pool.allocations)), about(count(pool.frees)), count(pool.ooms)];
         let peaks = [pool.peak_allocated_bytes, pool.peak_active_bytes, pool.peak_reserved_bytes];
-        let peaks = peaks
-            .map(|bytes| pool.peak_allocated_bytes.map_or("-".into(), |_| size_or_unknown(bytes)));
+        let known = |bytes: Option<u64>| bytes.map_or(size_or_unknown(None), |b| about(size(b)));
+        let peaks =
+            peaks.map(|bytes| pool.peak_allocated_bytes.map_or("-".into(), |_| known(bytes)));
         table.row([pool.name.clone()].into_iter().chain(counts).chain(peaks));
     }
     table.to_string()
+}
+
+fn total(bytes: Option<u64>, error_bytes: Option<u64>) -> String {
+    match error_bytes {
+        Some(error) => format!("~{} ± {}", size_or_unknown(bytes), size(error)),
+        None => size_or_unknown(bytes),
+    }
 }
 
 fn facts(pool: &PoolReport) -> String {
@@ -177,11 +178,16 @@ fn facts(pool: &PoolReport) -> String {
     fields([
         ("Pool", list([Some(pool.name.clone()), pool.allocator.clone(), capacity])),
         ("At start", opening.map(|bytes| format!("{} allocated", size(bytes))).unwrap_or_default()),
-        ("Peak", format!("{} allocated {when}", size_or_unknown(pool.peak_allocated_bytes))),
+        (
+            "Peak",
+            format!("{} allocated {when}", total(pool.peak_allocated_bytes, pool.peak_error_bytes)),
+        ),
         (
             "At end",
             list([
-                pool.final_allocated_bytes.map(|bytes| format!("{} allocated", size(bytes))),
+                pool.final_allocated_bytes.map(|bytes| {
+                    format!("{} allocated", total(Some(bytes), pool.final_error_bytes))
+                }),
                 pool.final_reserved_bytes.map(|bytes| format!("{} reserved", size(bytes))),
             ]),
         ),
@@ -191,7 +197,9 @@ fn facts(pool: &PoolReport) -> String {
     ])
 }
 
-fn phases(phases: &[PhaseReport], is_thinned: bool) -> String {
+fn phases(pool: &PoolReport, is_thinned: bool) -> String {
+    let (phases, counted_as) =
+        (&pool.phases, if pool.estimated { ">Samples" } else { ">Allocations" });
     // The outer phases say the most, and among equals those with the highest peaks.
     let mut shown: Vec<usize> = (0..phases.len()).collect();
     shown.sort_by_key(|&index| {
@@ -202,7 +210,7 @@ fn phases(phases: &[PhaseReport], is_thinned: bool) -> String {
     shown.truncate(MOST_PHASES);
     shown.sort_unstable();
     let mut table =
-        Table::new(["Phase", ">Entered", ">Allocations", ">Peak allocated", ">Peak reserved"]);
+        Table::new(["Phase", ">Entered", counted_as, ">Peak allocated", ">Peak reserved"]);
     for PhaseReport { path, entered, stats, .. } in shown.iter().map(|&index| &phases[index]) {
         let bound = if stats.incomplete { "≥ " } else { "" };
         let peak =
@@ -290,7 +298,7 @@ fn system(system: &SystemReport) -> String {
             table.row([name, size(peak), limit.map(size).unwrap_or_default()]);
         }
     };
-    row("RSS".into(), system.peak_rss_bytes, None);
+    row("RSS".into(), system.peak_rss_bytes.filter(|_| !system.peak_rss_is_exact), None);
     row("cgroup".into(), system.peak_cgroup_used_bytes, system.cgroup_limit_bytes);
     row("machine".into(), system.peak_machine_used_bytes, system.machine_total_bytes);
     for device in &system.devices {
@@ -305,9 +313,15 @@ fn system(system: &SystemReport) -> String {
 
 /// The warning for memory that the trace does not explain.
 pub fn unexplained_rss(rss: &UnexplainedRss) -> String {
+    let rest = match rss.has_census {
+        true => "`poolscope top --pool process` shows who holds the rest",
+        false => {
+            "the rest is mapped directly, comes from files, or belongs to an allocator that was \
+             not recorded"
+        }
+    };
     format!(
-        "RSS grew by {}, but the recorded pools never held more than {}: the rest is mapped \
-         directly, comes from files, or belongs to an allocator that was not recorded",
+        "RSS grew by {}, but the recorded pools never held more than {}: {rest}",
         size(rss.growth_bytes),
         size(rss.explained_bytes)
     )

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::analysis::summary::{Outlier, Runs, TraceSummary};
+use crate::analysis::summary::{Outlier, RunTotal, Runs, TraceSummary};
 use crate::render::text::{self, Format, Table};
 use crate::units;
 
@@ -10,7 +10,7 @@ use crate::units;
 const MOST_LABEL_COLUMNS: usize = 32;
 
 /// Each column after the labels: its heading for people, and its name in TSV and CSV.
-const COLUMNS: [(&str, &str); 11] = [
+const COLUMNS: [(&str, &str); 13] = [
     (">Rank", "rank"),
     ("Status", "status"),
     ("Error", "error_type"),
@@ -22,7 +22,12 @@ const COLUMNS: [(&str, &str); 11] = [
     (">Peak reserved", "peak_reserved_bytes"),
     ("Note", "note"),
     ("Command", "command"),
+    (">Peak RSS", "peak_rss_bytes"),
+    ("Started (UTC)", "start_unix_us"),
 ];
+/// People read the note and the command last, since those are long. Programs find each column where
+/// it has always been.
+const LONG_COLUMNS_FROM: usize = 9;
 
 /// Text and Markdown are for people: sizes have units, and empty columns are left out. TSV and CSV
 /// are for programs: sizes are bytes, and every column is there.
@@ -36,7 +41,12 @@ pub fn runs_table(runs: &Runs, format: Format) -> String {
         Some(keys) => header.extend(keys.iter().map(|key| label_heading(key))),
         None => header.push("labels".to_owned()),
     }
-    header.extend(COLUMNS.map(|(words, name)| if for_people { words } else { name }.to_owned()));
+    let arranged = |mut cells: [String; COLUMNS.len()]| {
+        cells[LONG_COLUMNS_FROM..].rotate_left(if for_people { 2 } else { 0 });
+        cells
+    };
+    let names = COLUMNS.map(|(words, name)| if for_people { words } else { name }.to_owned());
+    header.extend(arranged(names));
 
     let mut table = Table::new(header);
     for trace in &runs.traces {
@@ -48,7 +58,7 @@ pub fn runs_table(runs: &Runs, format: Format) -> String {
                 row.push(pairs.collect::<Vec<_>>().join(" "));
             }
         }
-        row.extend(cells(trace, runs, for_people));
+        row.extend(arranged(cells(trace, runs, for_people)));
         table.row(row);
     }
     if for_people { table.without_empty_columns() } else { table }.render(format)
@@ -81,7 +91,22 @@ fn cells(trace: &TraceSummary, runs: &Runs, for_people: bool) -> [String; COLUMN
         size(pool.and_then(|pool| pool.peak_reserved_bytes)),
         notes(trace, runs).join("; "),
         text::shell_command(&trace.command),
+        cell(trace.peak_rss().map(|rss| {
+            let bound = if for_people && !rss.is_exact { "≥ " } else { "" };
+            format!("{bound}{}", size(Some(rss.bytes)))
+        })),
+        if for_people {
+            cell(trace.start_unix_us.and_then(date))
+        } else {
+            cell(trace.start_unix_us)
+        },
     ]
+}
+
+/// A date and time in UTC, to the second.
+pub(super) fn date(unix_us: u64) -> Option<String> {
+    let seconds = i64::try_from(unix_us / 1_000_000).ok()?;
+    Some(chrono::DateTime::from_timestamp(seconds, 0)?.naive_utc().to_string())
 }
 
 fn notes(trace: &TraceSummary, runs: &Runs) -> Vec<String> {
@@ -95,22 +120,37 @@ fn notes(trace: &TraceSummary, runs: &Runs) -> Vec<String> {
         Some(lost) => Some(format!("{} lost", units::counted(lost, "event"))),
         None => Some("events lost".to_owned()),
     };
-    let system = trace.system.as_ref();
-    let rss = system.and_then(|system| system.peak_rss_bytes).filter(|_| trace.pools.is_empty());
+    let beyond_pools = trace.system.as_ref().and_then(|system| system.unexplained_rss);
     let notes = [
         note(runs.outliers.iter().any(|outlier| outlier.path == trace.path), "outlier"),
         note(!trace.damage.is_empty(), "damaged"),
         lost,
+        note(!trace.unseen.is_empty(), "not all was seen"),
         note(trace.undecided_events > 0, "outline left out"),
-        note(trace.main_pool().is_some_and(|pool| pool.caveat.is_some()), "peaks may be too low"),
-        note(system.is_some_and(|system| system.unexplained_rss.is_some()), "RSS unexplained"),
-        rss.map(|bytes| format!("sampled RSS up to {}", units::size(bytes))),
+        trace.main_pool().and_then(|pool| {
+            note(
+                pool.caveat.is_some(),
+                if pool.estimated { "estimated" } else { "peaks may be too low" },
+            )
+        }),
+        note(beyond_pools.is_some_and(|rss| !rss.has_census), "RSS unexplained"),
         trace
             .series
             .first()
             .map(|series| format!("series up to {}", units::size(series.peak_bytes))),
     ];
     notes.into_iter().flatten().collect()
+}
+
+/// A sentence that gives the total of a run. `is_alone` if the table has no other.
+pub fn total(total: &RunTotal, is_alone: bool) -> String {
+    let host = total.host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
+    let whose = if is_alone { String::new() } else { format!(" of {}{host}", total.path) };
+    format!(
+        "Together, the {} processes{whose} held at most about {}. Pages that they shared count once.",
+        units::count(total.processes as u64),
+        units::size(total.peak_resident_bytes),
+    )
 }
 
 /// A sentence that points out an outlier.

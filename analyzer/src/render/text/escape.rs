@@ -96,17 +96,31 @@ pub fn shell_command(words: &[String]) -> String {
     words.iter().enumerate().map(quote).collect::<Vec<_>>().join(" ")
 }
 
-/// `text`, cut to at most `most` characters with an ellipsis.
+/// `text`, cut to at most `most` characters with an ellipsis. A call site keeps the `(file:line)`
+/// at its end, which says more than the end of its function's name.
 pub fn shorten(text: &str, most: usize) -> Cow<'_, str> {
     if text.chars().nth(most).is_none() {
         return text.into();
     }
-    text.chars().take(most.saturating_sub(1)).chain(['…']).collect::<String>().into()
+    let is_place = |end: &&str| {
+        let has_line = end.strip_suffix(')').and_then(|end| end.rsplit_once(':'));
+        has_line.is_some_and(|(_, line)| line.parse::<u32>().is_ok())
+            && end.chars().count() <= most * 2 / 3
+    };
+    let place = text.rfind(" (").map(|at| &text[at..]).filter(is_place).unwrap_or_default();
+    let kept = most.saturating_sub(1 + place.chars().count());
+    text.chars().take(kept).chain(['…']).chain(place.chars()).collect::<String>().into()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_shortened_call_site_keeps_its_line() {
+        assert_eq!(shorten("remember.<locals>.<listcomp> (a.py:4)", 20), "remember.<… (a.py:4)");
+        assert_eq!(shorten("a long name (of no site)", 20), "a long name (of no …");
+    }
 
     #[test]
     fn text_cannot_steer_a_terminal_or_break_a_row() {

@@ -13,11 +13,16 @@ pub fn line(text: &str) -> String {
 
 /// Breaks a paragraph into lines. The first starts with `lead`, and the others line up after it.
 pub fn paragraph(lead: &str, text: &str) -> String {
+    paragraph_within(WIDTH, lead, text)
+}
+
+/// Like [`paragraph`], for lines of `width` characters.
+pub fn paragraph_within(width: usize, lead: &str, text: &str) -> String {
     let (mut out, indent) = (lead.to_owned(), lead.chars().count());
     let mut column = indent;
     for word in terminal(text).split(' ').filter(|word| !word.is_empty()) {
         let length = word.chars().count();
-        if column > indent && column + 1 + length > WIDTH {
+        if column > indent && column + 1 + length > width {
             out += &format!("\n{:indent$}", "");
             column = indent;
         } else if column > indent {

@@ -6,5 +6,5 @@ mod lines;
 mod table;
 
 pub use escape::{csv, json, markdown, shell_command, shorten, terminal, terminal_lines, tsv};
-pub use lines::{capitalized, file_name, indented, line, paragraph};
+pub use lines::{capitalized, file_name, indented, line, paragraph, paragraph_within};
 pub use table::{Format, Table};

@@ -6,13 +6,12 @@ use comfy_table::CellAlignment;
 
 use super::escape;
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Format {
     #[default]
     Text,
     Tsv,
     Csv,
-    #[value(alias = "md")]
     Markdown,
 }
 

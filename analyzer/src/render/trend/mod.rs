@@ -1,11 +1,13 @@
 //! The trend report: as text, as a Markdown page, as a CSV of the peaks, and as a plot.
 
 mod plot;
+mod site_plot;
 
 pub use plot::plot;
 
+use super::site_lines::label;
 use super::text::{self, Format, Table};
-use crate::analysis::trend::{Row, Trend, rate, rolling_means};
+use crate::diagnose::trend::{Evidence, Row, Rule, SiteTrend, Trend, Verdict, rate, rolling_means};
 use crate::units::{self, size};
 
 const MIB: f64 = (1 << 20) as f64;
@@ -104,25 +106,118 @@ pub fn metrics(trend: &Trend) -> Table {
     table
 }
 
+/// The call sites that grow, and the others whose rise is large enough to be wondered about.
+fn shown_rows(trend: &Trend) -> impl Iterator<Item = &SiteTrend> {
+    let least_bytes = trend.metrics.highest_bytes / 20;
+    let first_bytes = trend.rows.first().map_or(0, |first| first.site.bytes);
+    trend.rows.iter().filter(move |row| match row.evidence {
+        _ if row.is_growing() => row.site.bytes >= first_bytes / 1000,
+        Evidence::Outweighed | Evidence::Replaces => {
+            row.site.bytes > least_bytes || trend.is_negligible || trend.series.is_light()
+        }
+        _ => row.site.bytes > least_bytes,
+    })
+}
+
 pub fn sites(trend: &Trend) -> Table {
-    let mut table = Table::new(["Call site that grew", ">Growth", ">Blocks"]);
-    for site in &trend.sites {
-        let about = if site.error_bytes.is_some() { "~" } else { "" };
+    let mut table = Table::new(["Call site", "Course", ">Growth", ">Blocks", ">Holds", "Why"]);
+    for row in shown_rows(trend) {
+        let about = if row.site.error_bytes.is_some() { "~" } else { "" };
+        let pace = || format!("{about}{}", trend.series.pace(row.slope));
+        let why = match row.evidence {
+            Evidence::KeepsOldest => format!("keeps old blocks, and adds {}", pace()),
+            Evidence::KeepsRising => format!("keeps rising, by {}", pace()),
+            Evidence::TurnsOver => "rises, but frees old blocks".to_owned(),
+            Evidence::Slowing => "rises ever more slowly".to_owned(),
+            Evidence::Stopped | Evidence::Level => "rose, then stopped".to_owned(),
+            Evidence::Replaces => {
+                "keeps new blocks, but RSS does not show that they add up".to_owned()
+            }
+            Evidence::Uneven => "rose unevenly".to_owned(),
+            Evidence::Outweighed => "rises, but the pool hardly does".to_owned(),
+        };
         table.row([
-            text::shorten(&site.name, 80).into_owned(),
-            format!("{about}{}", units::size_change(site.bytes.into())),
-            format!("{about}+{}", units::count(site.blocks)),
+            label(&row.site, 50),
+            row.course.name().to_owned(),
+            format!("{about}{}", units::size_change(row.site.bytes.into())),
+            match row.site.blocks {
+                0 => String::new(),
+                blocks => format!("{about}+{}", units::count(blocks)),
+            },
+            format!("{about}{}", size(row.held_bytes)),
+            why,
         ]);
     }
     table
 }
 
-pub fn text(trend: &Trend) -> String {
-    let head = format!("{}\n{}\n", trend.verdict, text::terminal(&trend.reason));
-    let mut parts = vec![format!("{head}Judged: {}\n", text::terminal(&subject(trend)))];
-    parts.push(trend.advice.iter().map(|advice| text::paragraph("- ", advice)).collect());
-    let tables = [sites(trend), findings(trend), metrics(trend)];
-    parts.extend(tables.iter().filter(|table| !table.is_empty()).map(Table::to_string));
+/// What was judged, over which stretch, and where its growth went.
+fn evidence(trend: &Trend) -> String {
+    let series = &trend.series;
+    let first = trend.shape.as_ref().and_then(|shape| series.rows.get(shape.skipped_points));
+    let (Some(first), Some(last)) = (first, series.rows.last()) else {
+        return format!("Judged: {}.", subject(trend));
+    };
+    let what = series.subject_name();
+    let mut out = format!(
+        "Judged: {what}, from {} ({}) to {} ({}). What came before is taken for warm-up.",
+        series.place(first),
+        size(first.peak_bytes),
+        series.place(last),
+        size(last.peak_bytes),
+    );
+    let moved = trend.parts.iter().filter(|own| own.change_bytes.unsigned_abs() >= 1 << 20);
+    let moved: Vec<String> = moved
+        .map(|own| format!("{} {}", units::size_change(own.change_bytes.into()), own.part.label()))
+        .collect();
+    if !moved.is_empty() {
+        out += &format!(" The change of RSS in that time: {}.", moved.join(", "));
+    } else if let Some(split) = trend.split.filter(|_| trend.parts.is_empty()) {
+        let outside = split.idle_bytes.map_or("idle or outside the pool", |_| "outside the pool");
+        let parts = [
+            (Some(split.live_bytes), "live"),
+            (split.idle_bytes, "idle in the allocator"),
+            (split.outside_bytes, outside),
+        ];
+        let part = |(bytes, name): (Option<i64>, &str)| {
+            Some(format!("{} {name}", units::size_change(bytes?.into())))
+        };
+        let parts: Vec<String> = parts.into_iter().filter_map(part).collect();
+        out += &format!(" The change in that time: {}.", parts.join(", "));
+    }
+    out
+}
+
+/// What else was judged and does not grow.
+fn others(trend: &Trend) -> String {
+    let level = trend.others.iter().filter(|own| own.verdict == Verdict::StablePlateau);
+    let names: Vec<&str> = level.map(|own| own.subject.as_str()).collect();
+    match names.len() {
+        0 => String::new(),
+        1..=8 => format!(" Not growing: {}.", names.join(", ")),
+        count => format!(" {} others are not growing.", units::count(count as u64)),
+    }
+}
+
+/// The verdict, what to do, and the evidence. `details` adds the statistics.
+pub fn text(trend: &Trend, details: bool) -> String {
+    let mut parts = vec![format!("{}\n{}", trend.verdict, text::line(&trend.reason))];
+    let mut advice: Vec<String> =
+        trend.advice.iter().map(|one| text::paragraph("- ", one)).collect();
+    if let Some(line) = &trend.command {
+        advice
+            .insert(advice.len().min(1), format!("- To see its stacks:\n    {}", text::line(line)));
+    }
+    parts.push(advice.concat());
+    parts.extend(Some(sites(trend)).filter(|table| !table.is_empty()).map(|t| t.to_string()));
+    parts.push(text::paragraph("", &(evidence(trend) + &others(trend))));
+    if details {
+        parts.push(text::line(&format!("The points: {}", subject(trend))));
+        let tables = [findings(trend), metrics(trend)];
+        parts.extend(tables.iter().filter(|table| !table.is_empty()).map(Table::to_string));
+    } else if trend.rule == Rule::Thresholds {
+        parts.push(metrics(trend).to_string());
+    }
     parts.join("\n")
 }
 

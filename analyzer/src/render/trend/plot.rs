@@ -1,6 +1,7 @@
 //! The peaks, their rolling mean, the footprint above them, and the limit as a dashed line.
 
-use crate::analysis::trend::{Row, Trend, rolling_means};
+use super::site_plot;
+use crate::diagnose::trend::{Instant, Row, Subject, Trend, rolling_means};
 use crate::render::canvas::{Axis, Canvas, Color, Panel, Point, Rect, Stroke, Swatch};
 use crate::render::chart::{BOTTOM, Heading, OUTLINE, RESERVED, area, legend};
 use crate::render::text::capitalized;
@@ -12,12 +13,14 @@ const FLOORS: Stroke = Stroke::solid(Color::CYAN, 2.0);
 const SYSTEM: Stroke = Stroke::solid(Color::MUTED, 2.0);
 const LIMIT: Stroke = Stroke::dashed(Color::INK, 2.5);
 const WARM_UP: Color = Color::hex(0xf0f0f0);
+/// Where the main panel ends if the call sites have one below it.
+const MIDDLE: f64 = 660.0;
 /// A limit further above the data than this factor would flatten them, so it is drawn above the frame.
 const FARTHEST_LIMIT: u64 = 3;
 
 pub fn plot(trend: &Trend, name: &str) -> Canvas {
     let title = format!("{}: {name}", trend.verdict);
-    let heading = Heading { title, details: vec![trend.reason.clone(), super::subject(trend)] };
+    let heading = Heading { title, details: vec![trend.reason.clone()] };
     let (series, mut canvas) = (&trend.series, heading.canvas([]));
     let column =
         |figure: fn(&Row) -> Option<u64>| series.rows.iter().map(figure).collect::<Vec<_>>();
@@ -27,12 +30,18 @@ pub fn plot(trend: &Trend, name: &str) -> Canvas {
         ("Reserved".to_owned(), RESERVED, column(|row| row.reserved_bytes)),
         ("Troughs".to_owned(), FLOORS, if trend.growth_in_floors { floors } else { Vec::new() }),
         (
-            series.pool.as_ref().map_or("Peak", |_| "Peak allocated").to_owned(),
+            match series.subject {
+                Subject::Pool if series.description.is_mappings() => "Mapped",
+                Subject::Pool => "Peak allocated",
+                Subject::Process { .. } => "RSS without the recorder",
+                Subject::Bare | Subject::Member => "Peak",
+            }
+            .to_owned(),
             PEAKS,
             column(|r| Some(r.peak_bytes)),
         ),
         (
-            format!("Rolling mean of {}", trend.metrics.window),
+            format!("Rolling mean of {}", series.span(trend.metrics.window)),
             MEAN,
             rolling_means(&series.peaks(), trend.metrics.window),
         ),
@@ -59,6 +68,7 @@ pub fn plot(trend: &Trend, name: &str) -> Canvas {
     } else {
         (series.point, Axis::counts)
     };
+    let is_timed = times.is_some();
     let counted = || (0..series.rows.len()).map(|index| index as f64).collect();
     let xs = times.or(numbers.filter(rising)).unwrap_or_else(counted);
     let (first, last) = (xs.first().copied().unwrap_or(0.0), xs.last().copied().unwrap_or(0.0));
@@ -75,7 +85,9 @@ pub fn plot(trend: &Trend, name: &str) -> Canvas {
     entries
         .extend(outline_ends.map(|_| (Swatch::Patch(OUTLINE), "Only an outline was kept".into())));
     let top = legend(&mut canvas, &entries);
-    let area = area(top + if is_far { 24.0 } else { 0.0 }, BOTTOM);
+    let sites = site_plot::sites(trend);
+    let area =
+        area(top + if is_far { 24.0 } else { 0.0 }, if sites.is_empty() { BOTTOM } else { MIDDLE });
     let panel = Panel::new(area, axis(first, last.max(first + 1.0)), y);
     if let Some(x) = outline_ends {
         canvas.rect(Rect { right: panel.x_pixel(x), ..area }, OUTLINE);
@@ -97,7 +109,15 @@ pub fn plot(trend: &Trend, name: &str) -> Canvas {
         canvas.line([(area.left, y), (area.right, y)], LIMIT);
     }
     panel.draw_y_axis(&mut canvas, "Memory");
-    panel.draw_x_axis(&mut canvas, &capitalized(x_title));
+    let x_of = |at: &Instant| match at.time_us.filter(|_| is_timed) {
+        Some(time_us) => time_us as f64,
+        None => xs.get(at.row).copied().unwrap_or(last),
+    };
+    let lowest = match sites.is_empty() {
+        true => panel,
+        false => site_plot::draw(&mut canvas, &sites, (MIDDLE + 36.0, panel.x), x_of),
+    };
+    lowest.draw_x_axis(&mut canvas, &capitalized(x_title));
     canvas
 }
 

@@ -2,7 +2,8 @@
 
 use crate::analysis::sites::Site;
 use crate::analysis::top::By;
-use crate::analysis::why::Account;
+use crate::diagnose::why::Account;
+use crate::render::site_lines::label;
 use crate::render::text::{Table, indented, line, shorten};
 use crate::units::{MIB, count, counted, duration, percent, size};
 
@@ -41,7 +42,7 @@ pub fn text(account: &Account, in_private_pool: bool) -> String {
         (Some(parts.beyond_cap_bytes), "free, but beyond the memory fraction"),
     ];
     let mut out = breakdown(parts.total_bytes, "", &rows);
-    if let (Some(holders), Some(by)) = (&account.holders, account.holders_by) {
+    if let (Some(holders), Some(by)) = (&account.holder_rows, account.holders_by) {
         out += &sites("Largest holders", holders, by, account.holders_are_estimated, "");
         if let Some(bytes) = account.unlisted_bytes.filter(|&bytes| bytes > 0) {
             let lead = if holders.is_empty() { "\n" } else { "  and " };
@@ -110,7 +111,7 @@ pub fn sites(title: &str, sites: &[Site], by: By, estimated: bool, sign: &str) -
     };
     let mut out = format!("\n{title}{note}\n");
     for (site, (bytes, blocks)) in sites.iter().zip(amounts) {
-        let name = shorten(&site.name, MOST_SITE_CHARS);
+        let name = label(site, MOST_SITE_CHARS);
         out += &line(&format!("  {bytes:>bytes_width$}  {blocks:<blocks_width$}  {name}"));
     }
     out

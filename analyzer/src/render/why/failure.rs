@@ -1,10 +1,12 @@
 //! One failed allocation: the request, its cause and what to do.
 
-use super::account;
+use super::{account, outside};
 use crate::analysis::outcome::Status;
-use crate::analysis::why::{Cause, Oom, Parts, Verdict, Why};
+use crate::diagnose::role_advice::Advice;
+use crate::diagnose::why::{Cause, Oom, Parts, Verdict, Why};
 use crate::render::replay::{mebibytes, trust};
-use crate::render::text::{line, paragraph};
+use crate::render::roles;
+use crate::render::text::{line, paragraph, shorten, terminal};
 use crate::replay::{Remedy, Trust};
 use crate::units::{count, size};
 
@@ -19,7 +21,13 @@ pub fn text(why: &Why, oom: &Oom) -> String {
     if why.failures > 1 {
         title += &format!(" (failure {} of {})", count(oom.number), count(why.failures));
     }
-    let mut request = size(oom.request_bytes);
+    let mut request = match (oom.library_error, &why.outcome.error_message) {
+        (Some(error), Some(message)) => {
+            let words = shorten(message.lines().next().unwrap_or_default(), 170);
+            format!("by {}: {words}", error.library)
+        }
+        _ => size(oom.request_bytes),
+    };
     request.extend(account.site.iter().map(|site| format!(" by {site}")));
     request.extend(
         oom.stream.filter(|&stream| stream != 0).map(|stream| format!(", on stream {stream:#x}")),
@@ -34,9 +42,14 @@ pub fn text(why: &Why, oom: &Oom) -> String {
     out += &paragraph("Request   ", &request);
     out += &paragraph("When      ", &when);
     out += &paragraph("Cause     ", &explanation(oom));
-    out += &fixes(oom);
-    out += "\n";
-    out += &account::text(account, oom.private_pool.is_some());
+    // Advice on the tensors is the fix where no setting is.
+    let usage = why.roles.as_ref().filter(|_| !why.outcome.oom_killed);
+    let needs_advice = oom.remedy.fixes.is_empty();
+    out += &fixes(oom, usage.filter(|_| needs_advice).map_or(&[], |usage| &usage.advice));
+    if oom.library_error.is_none() || account.parts.total_bytes > 0 {
+        out += &format!("\n{}", account::text(account, oom.private_pool.is_some()));
+    }
+    out.extend(usage.map(|usage| format!("\n{}", roles::section(usage, !needs_advice))));
     out.extend(oom.fidelity.iter().map(|fidelity| format!("\n{}", trust(fidelity))));
     out
 }
@@ -47,6 +60,10 @@ pub fn aftermath(why: &Why) -> Option<String> {
         (Status::Ok, _) => Some("the program went on, and ended well".to_owned()),
         (Status::Failed, Some(error)) => {
             Some(format!("the program later failed with {error}, which may be unrelated"))
+        }
+        (Status::Failed, None) => {
+            let ending = why.outcome.ending.as_ref()?;
+            Some(format!("the program went on, and later {ending}, which may be unrelated"))
         }
         _ => None,
     }
@@ -63,6 +80,9 @@ pub fn cause(verdict: &Verdict) -> String {
 }
 
 pub fn explanation(oom: &Oom) -> String {
+    if let Some(error) = oom.library_error {
+        return outside::explanation(oom, error);
+    }
     let (Verdict { cause, demand_bytes, .. }, parts) = (&oom.verdict, &oom.account.parts);
     let demand = format!("Live memory and the request come to {}", mebibytes(*demand_bytes));
     if let Some(limit) = &oom.verdict.limit {
@@ -226,12 +246,13 @@ fn idle_story(oom: &Oom) -> String {
     }
 }
 
-fn fixes(oom: &Oom) -> String {
+fn fixes(oom: &Oom, advice: &[Advice]) -> String {
     let Remedy { fixes, unproven_fix, .. } = &oom.remedy;
     // A line to paste is never wrapped.
     let paste = |line: &str, remark: Option<String>| {
         format!(
-            "{MORE}{line}{}\n",
+            "{MORE}{}{}\n",
+            terminal(line),
             remark.map_or_else(String::new, |remark| format!("  # {remark}"))
         )
     };
@@ -254,6 +275,7 @@ fn fixes(oom: &Oom) -> String {
         out.extend(unproven);
         out.extend(other_ways(oom).map(|way| say(&way)));
     }
+    out.extend(advice.iter().map(|own| paragraph(&format!("{MORE}- "), &own.text)));
     out.replacen(MORE, "Fix       ", 1)
 }
 
@@ -265,6 +287,9 @@ pub fn promise(oom: &Oom) -> String {
 
 /// Why no setting is offered.
 pub fn no_fix(oom: &Oom) -> String {
+    if oom.library_error.is_some() {
+        return outside::fix(oom);
+    }
     if let Some(limit) = &oom.verdict.limit {
         return format!("Raise `{limit}`, or hold less.");
     }
@@ -315,7 +340,7 @@ fn shortfall(oom: &Oom) -> Option<String> {
         );
     }
     Some(match least {
-        Some(least) => format!("{least}; {replayed}."),
+        Some(least) => format!("{least}. Allow for fragmentation too: {replayed}."),
         None => format!("About {} must go: {replayed}.", size(found.bytes)),
     })
 }
@@ -326,7 +351,7 @@ fn advice(oom: &Oom) -> Option<&'static str> {
             "Addresses count even where unused: each thread sets aside a stack, and in glibc 64 MiB \
              for a heap (see MALLOC_ARENA_MAX)."
         }
-        _ if oom.verdict.limit.is_some() => return None,
+        _ if oom.verdict.limit.is_some() || oom.library_error.is_some() => return None,
         (Cause::OutsidePool, _) => {
             "See what else uses the device (nvidia-smi), or hold less in the pool."
         }
@@ -358,7 +383,7 @@ fn advice(oom: &Oom) -> Option<&'static str> {
                 && !oom.verdict.capped
                 && oom.verdict.device_bytes.is_none() =>
         {
-            "If the device is much larger, something else holds the rest: --capacity counts that."
+            "If your GPU is much larger than this, something else holds the rest. Give its size with --capacity."
         }
         _ => return None,
     })

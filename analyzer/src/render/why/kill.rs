@@ -1,12 +1,13 @@
 //! The last seconds of a process.
 
-use super::account;
+use super::{account, resident};
 use crate::analysis::outcome::Status;
-use crate::analysis::why::{Cause, Kill, Why};
+use crate::diagnose::why::{Cause, Kill, Resident, Why};
 use crate::render::text::{Table, indented, line, paragraph, shorten};
 use crate::units::{duration, size};
 
 const SIGKILL: i32 = 9;
+const LEAST_RISE_BYTES: u64 = 16 << 20;
 
 pub fn text(why: &Why, kill: &Kill) -> String {
     let outcome = &why.outcome;
@@ -22,20 +23,38 @@ pub fn text(why: &Why, kill: &Kill) -> String {
     };
     let when =
         account::when(kill.time_us, outcome.failed_step, outcome.failed_phase_path.as_deref());
-    let mut out = line(&title) + "\n";
+    let process = why.process.as_ref().filter(|_| why.process_leads);
+    let mut out = match process {
+        Some(process) => {
+            paragraph("", &format!("{title}. {}", resident::headline(process)))
+                + "\n"
+                + &resident::next_step(&why.path, process)
+        }
+        None => line(&title) + "\n",
+    };
     out.extend(when.map(|when| paragraph("When      ", &when)));
     if let Some(message) = outcome.error_message.as_ref().filter(|_| outcome.status == Status::Oom)
     {
         out += &paragraph("Error     ", &shorten(message, 270));
     }
-    let owner = if kill.limit_is_cgroup { "cgroup" } else { "machine" };
     if let Some(bytes) = kill.limit_bytes {
         let limit =
             if kill.limit_is_cgroup { "the cgroup's limit" } else { "the machine's memory" };
         out += &paragraph("Limit     ", &format!("{}, {limit}", size(bytes)));
     }
     out += &paragraph("Cause     ", &explanation(why, kill));
+    match process {
+        Some(process) => out + "\n" + &resident::evidence(process) + &last_seconds(kill),
+        None => out + &last_seconds(kill) + &pool_account(why, kill),
+    }
+}
 
+fn owner(kill: &Kill) -> &'static str {
+    if kill.limit_is_cgroup { "cgroup" } else { "machine" }
+}
+
+fn last_seconds(kill: &Kill) -> String {
+    let owner = owner(kill);
     let pool = kill.pool.as_deref().unwrap_or("pool");
     let (allocated, reserved, used) =
         (format!(">{pool} allocated"), format!(">{pool} reserved"), format!(">{owner} used"));
@@ -54,10 +73,16 @@ pub fn text(why: &Why, kill: &Kill) -> String {
         table
             .row([time].into_iter().chain(sizes.map(|bytes| bytes.map_or_else(String::new, size))));
     }
-    if !table.is_empty() {
-        out += &format!("\nThe last seconds\n{}", indented(&table.without_empty_columns()));
+    if table.is_empty() {
+        return String::new();
     }
+    format!("\nThe last seconds\n{}", indented(&table.without_empty_columns()))
+}
 
+/// The memory as one pool sees it, with that pool's holders.
+fn pool_account(why: &Why, kill: &Kill) -> String {
+    let (outcome, owner, mut out) = (&why.outcome, owner(kill), String::new());
+    let pool = kill.pool.as_deref().unwrap_or("pool");
     let (live, idle) = (format!("live in {pool}"), format!("idle in {pool}, at most"));
     let rest = if kill.pool.is_some() {
         format!("this process, outside {pool}")
@@ -74,18 +99,19 @@ pub fn text(why: &Why, kill: &Kill) -> String {
         (kill.other_processes_bytes.filter(|_| others_matter), &others),
     ];
     if kill.outside_pool_bytes.is_some() {
+        let when = if why.process.is_some() { " at the end" } else { " at the last sample" };
         let total_bytes = rows.iter().filter_map(|row| row.0).fold(0, u64::saturating_add);
-        out += &format!("\n{}", account::breakdown(total_bytes, " at the last sample", &rows));
+        out += &format!("\n{}", account::breakdown(total_bytes, when, &rows));
     }
     if let Some(by) = kill.sites_by {
         let same = kill
-            .grew
+            .grew_rows
             .iter()
             .map(|site| (&site.name, site.bytes))
-            .eq(kill.holders.iter().map(|site| (&site.name, site.bytes)));
+            .eq(kill.holder_rows.iter().map(|site| (&site.name, site.bytes)));
         out += &account::sites(
             "What grew in that time",
-            &kill.grew,
+            &kill.grew_rows,
             by,
             kill.sites_are_estimated,
             "+",
@@ -93,7 +119,7 @@ pub fn text(why: &Why, kill: &Kill) -> String {
         if !same {
             out += &account::sites(
                 "Largest holders at the end",
-                &kill.holders,
+                &kill.holder_rows,
                 by,
                 kill.sites_are_estimated,
                 "",
@@ -103,10 +129,29 @@ pub fn text(why: &Why, kill: &Kill) -> String {
     out
 }
 
+/// True if RSS rose by a tenth in the last seconds, up to a kill that gave the process no notice.
+fn died_while_growing(why: &Why, kill: &Kill) -> bool {
+    let first_bytes = kill.readings.iter().find_map(|reading| reading.rss_bytes);
+    let grew = |(process, first_bytes): (&Resident, u64)| {
+        let near_bytes = process.rss_bytes.saturating_add(process.rss_bytes / 50);
+        process.rss_bytes.saturating_sub(first_bytes) > (first_bytes / 10).max(LEAST_RISE_BYTES)
+            && process.peak_rss_bytes.is_none_or(|peak| peak <= near_bytes)
+    };
+    matches!(why.outcome.signal, None | Some(SIGKILL))
+        && why.process.as_ref().zip(first_bytes).is_some_and(grew)
+}
+
 pub fn explanation(why: &Why, kill: &Kill) -> String {
     let pool = kill.pool.as_deref().unwrap_or("the pool");
     let bytes = |part: Option<u64>| part.unwrap_or(0);
     let finding = match kill.cause {
+        Cause::Exhausted if kill.pool.is_none() && why.process_leads => {
+            format!("Exhausted: the process itself held {}.", size(bytes(kill.outside_pool_bytes)))
+        }
+        Cause::Exhausted if why.process_leads => format!(
+            "Exhausted: live blocks came to {}, the largest part of the memory.",
+            size(bytes(kill.live_bytes))
+        ),
         Cause::Exhausted if kill.pool.is_none() => {
             format!(
                 "Exhausted: the process itself held {}. Record with pools to see who holds it.",
@@ -129,6 +174,10 @@ pub fn explanation(why: &Why, kill: &Kill) -> String {
                 size(bytes(kill.other_processes_bytes))
             )
         }
+        Cause::OutsidePool if why.process_leads => format!(
+            "Outside the pool: {} of the process's memory was not in {pool}.",
+            size(bytes(kill.outside_pool_bytes))
+        ),
         Cause::OutsidePool => format!(
             "Outside the pool: {} of the process's memory was not in {pool}. Look for mapped files, \
              shared memory, and allocators that call mmap themselves.",
@@ -140,6 +189,11 @@ pub fn explanation(why: &Why, kill: &Kill) -> String {
         Cause::Unknown if why.outcome.status == Status::Oom => {
             return "Unknown: the last sample was far below the limit. Memory filled after it, or \
                     ran out against a limit that the trace does not show."
+                .to_owned();
+        }
+        Cause::Unknown if died_while_growing(why, kill) => {
+            return "The limit was not near, but the process was at its largest and still growing. \
+                    A scheduler or a watchdog with a lower limit may have killed it for that."
                 .to_owned();
         }
         Cause::Unknown if why.outcome.signal == Some(SIGKILL) => {

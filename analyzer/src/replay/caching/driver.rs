@@ -1,6 +1,6 @@
 //! The device's driver as the allocator sees it: bytes counted against a capacity, and addresses.
 
-use super::settings::GRANULE_BYTES;
+use crate::pytorch_settings::GRANULE_BYTES;
 use crate::replay::policy::{Device, Extent};
 
 const FIRST_ADDRESS: u64 = 0x7f00_0000_0000;

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use super::heap::BlockId;
+pub type BlockId = u32;
 
 const CLASS_BITS: u32 = 5;
 

@@ -8,10 +8,10 @@ use std::ops::Index;
 
 use serde::Serialize;
 
+pub use super::free_list::BlockId;
 use super::free_list::{Entry, FreeList};
 use crate::replay::policy::{Lane, LaneId};
 
-pub type BlockId = u32;
 pub const NO_BLOCK: BlockId = BlockId::MAX;
 
 /// Which of several free blocks of one size is taken. It depends on PyTorch's version.

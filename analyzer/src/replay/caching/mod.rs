@@ -10,7 +10,6 @@ mod growth;
 mod heap;
 mod joined;
 mod release;
-mod settings;
 
 use foldhash::HashSet;
 
@@ -20,9 +19,10 @@ pub use forced::Choice;
 pub use heap::TieBreak;
 use heap::{ArenaId, BlockId, Heap, NO_BLOCK, State};
 pub use joined::as_expandable;
-pub use settings::{GRANULE_BYTES, MIB, SMALL_REQUEST_BYTES, Settings, SettingsError};
 
 use super::policy::{Device, Extent, Lane, LaneId, Layout, Policy, Request, Slot, Usage};
+pub use crate::pytorch_settings::{GRANULE_BYTES, SMALL_REQUEST_BYTES, Settings, SettingsError};
+pub use crate::units::MIB;
 
 /// The blocks of this many slots stay in a processor's cache.
 const CACHED_SLOTS: usize = 1 << 13;
@@ -144,15 +144,7 @@ impl Caching {
     /// How much of a free block a rounded request gets.
     #[inline]
     fn share_of(&self, id: BlockId, size_bytes: u64) -> u64 {
-        let block = &self.heap[id];
-        let rest = block.size_bytes - size_bytes;
-        let splits = if block.arena.is_small() || self.settings.expandable_segments {
-            rest >= settings::MIN_BLOCK_BYTES
-        } else {
-            rest > SMALL_REQUEST_BYTES
-                && self.settings.max_split_bytes.is_none_or(|max_split| size_bytes < max_split)
-        };
-        if splits { size_bytes } else { block.size_bytes }
+        self.settings.share(size_bytes, self.heap[id].size_bytes)
     }
 
     #[inline]

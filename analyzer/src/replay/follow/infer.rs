@@ -2,7 +2,7 @@
 
 use poolscope_schema::Event;
 
-use super::{Aside, Follower};
+use super::{AllocatorAction, Follower};
 use crate::replay::caching::SMALL_REQUEST_BYTES;
 use crate::replay::policy::{Extent, LaneId, Policy};
 use crate::replay::script::{Action, Step};
@@ -26,10 +26,12 @@ impl Follower<'_> {
         };
         if self.infer_flush(event, growth_bytes) {
             let (end, settings) = (address + block_bytes, self.model.settings());
-            let taken_again = self.asides.iter().filter_map(|aside| match *aside {
-                Aside::Released(gone) if gone.address >= end => None,
-                Aside::Released(gone) if gone.address + gone.size_bytes <= address => None,
-                Aside::Released(gone) if gone.expandable => {
+            let taken_again = self.pending.iter().filter_map(|action| match *action {
+                AllocatorAction::Released(gone) if gone.address >= end => None,
+                AllocatorAction::Released(gone) if gone.address + gone.size_bytes <= address => {
+                    None
+                }
+                AllocatorAction::Released(gone) if gone.expandable => {
                     let page_bytes = settings.page_bytes(gone.small);
                     let from = address.max(gone.address);
                     let from = from - (from - gone.address) % page_bytes;
@@ -37,7 +39,7 @@ impl Follower<'_> {
                     let size_bytes = size_bytes.min(gone.address + gone.size_bytes - from);
                     Some(Extent { address: from, size_bytes, ..gone })
                 }
-                Aside::Released(gone) if gone.address <= address => {
+                AllocatorAction::Released(gone) if gone.address <= address => {
                     let small = block_bytes <= SMALL_REQUEST_BYTES;
                     let size_bytes = settings.segment_bytes(block_bytes);
                     Some(Extent { address, size_bytes, small, lane, expandable: false })
@@ -46,7 +48,7 @@ impl Follower<'_> {
             });
             missing.extend(taken_again);
         }
-        self.asides.extend(missing.into_iter().map(Aside::Reserved));
+        self.pending.extend(missing.into_iter().map(AllocatorAction::Reserved));
     }
 
     /// Releases the cache if the reserved total rose by less than `growth_bytes`.
@@ -59,7 +61,7 @@ impl Follower<'_> {
         let cache = self.model.releasable();
         // An unchanged total is a flush only if the sums agree. Otherwise the memory was just unseen.
         let flushed = change != 0 || bytes_of(&cache) == growth_bytes;
-        self.asides.extend(cache.into_iter().filter(|_| flushed).map(Aside::Released));
+        self.pending.extend(cache.into_iter().filter(|_| flushed).map(AllocatorAction::Released));
         flushed
     }
 

@@ -4,7 +4,7 @@
 //! fidelity. The pass also writes the [`Script`]: it keeps what the program did, and leaves out what
 //! the allocator did in response.
 
-mod asides;
+mod allocator_actions;
 mod infer;
 
 use std::collections::BTreeMap;
@@ -14,7 +14,7 @@ use foldhash::{HashMap, HashSet};
 use poolscope_schema::note::Pool;
 use poolscope_schema::{Columns, Event, Flags, Kind};
 
-use asides::Aside;
+use allocator_actions::AllocatorAction;
 
 use super::caching::{Caching, Choice, Settings, TieBreak};
 use super::opening::{Opening, tame_address, tame_size};
@@ -59,7 +59,7 @@ struct Follower<'a> {
     spare_slots: Vec<Slot>,
     demand_bytes: u64,
     unseen_bytes: u64,
-    asides: Vec<Aside>,
+    pending: Vec<AllocatorAction>,
     seq: u64,
     found: Followed,
     error: Option<io::Error>,
@@ -91,7 +91,7 @@ pub fn follow(
         spare_slots: Vec::new(),
         demand_bytes: 0,
         unseen_bytes: 0,
-        asides: Vec::new(),
+        pending: Vec::new(),
         seq: opening.seq,
         found: Followed::default(),
         error: None,
@@ -103,7 +103,7 @@ pub fn follow(
             follower.visit(event);
         }
     });
-    follower.settle_asides();
+    follower.settle_actions();
     follower.error.map_or(Ok(follower.found), Err)
 }
 
@@ -157,7 +157,7 @@ impl Follower<'_> {
                 if self.infers_segments {
                     self.infer_flush(event, 0);
                 }
-                self.settle_asides();
+                self.settle_actions();
                 if !shape.flags.has(Flags::PENDING) {
                     self.live.remove(&address).into_iter().for_each(|slot| self.free(slot));
                 } else if let Some(&slot) = self.live.get(&address) {
@@ -167,16 +167,18 @@ impl Follower<'_> {
                 }
             }
             (Kind::FreeCompleted, Some(address)) => {
-                return self.asides.extend(self.live.remove(&address).map(Aside::Completed));
+                return self
+                    .pending
+                    .extend(self.live.remove(&address).map(AllocatorAction::Completed));
             }
             (Kind::SegmentReserved | Kind::SegmentReleased, Some(address)) => {
                 let lane = self.lane(event.stream, event.private_pool);
                 let extent = extent(address, tame_size(shape.block_bytes), shape.flags, lane);
                 let reserved = shape.kind == Kind::SegmentReserved;
-                return self.asides.push(if reserved {
-                    Aside::Reserved(extent)
+                return self.pending.push(if reserved {
+                    AllocatorAction::Reserved(extent)
                 } else {
-                    Aside::Released(extent)
+                    AllocatorAction::Released(extent)
                 });
             }
             (_, None) => return,
@@ -200,7 +202,7 @@ impl Follower<'_> {
         };
 
         let grew = self.infers_segments && self.reserved_change(event) != 0;
-        if self.asides.is_empty()
+        if self.pending.is_empty()
             && !grew
             && self.model.confirm(slot, request, address, block_bytes)
         {
@@ -210,8 +212,8 @@ impl Follower<'_> {
         if self.infers_segments {
             self.infer_segments(event, request.lane, address, block_bytes);
         }
-        let new = self.asides.iter().rev().find_map(|aside| match aside {
-            Aside::Reserved(extent) => Some(*extent),
+        let new = self.pending.iter().rev().find_map(|action| match action {
+            AllocatorAction::Reserved(extent) => Some(*extent),
             _ => None,
         });
         // Older snapshots name the private pool only on segments.

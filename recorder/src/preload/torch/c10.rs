@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_int};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::trampoline::Next;
 use crate::sys::thread::Entered;
 use crate::sys::{self, Published};
 
@@ -30,18 +31,20 @@ impl Device {
 
 /// The functions that ours stand in front of, and two more.
 pub struct Originals {
-    pub init_logging: Option<extern "C" fn()>,
-    pub is_profiling: Option<extern "C" fn() -> bool>,
-    pub used: Option<extern "C" fn(u64, i64, u64, u64, Device)>,
-    pub refused: Option<extern "C" fn(i64, u64, u64, Device)>,
-    /// `GradMode::is_enabled`, which only reads a thread's flag.
+    // These four may throw, so only a trampoline goes to them.
+    pub init_logging: Next,
+    pub is_profiling: Next,
+    pub used: Next,
+    pub refused: Next,
+    /// `GradMode::is_enabled`, which only reads a thread's flag and so cannot throw.
     pub has_gradients: Option<extern "C" fn() -> bool>,
-    /// Returns the CPU allocator's table of sizes, whose first member is its `std::mutex`.
+    /// Returns the CPU allocator's table of sizes, whose first member is its `std::mutex`. It cannot
+    /// throw: the table is a static that allocates nothing while it is empty.
     size_table: Option<extern "C" fn() -> *mut libc::pthread_mutex_t>,
 }
 
 /// # Safety
-/// `F` must be the function's pointer type.
+/// `F` must be the function's pointer type, or [`Next`].
 unsafe fn original<F>(name: &CStr) -> Option<F> {
     // Python loads the library locally, where the search order does not reach.
     // SAFETY: the caller's promise.
@@ -53,18 +56,21 @@ pub fn originals() -> &'static Originals {
     static FOUND: Published<Originals> = Published::empty();
     FOUND.get().unwrap_or_else(|| {
         let _thread = Entered::new();
-        // SAFETY: each field has the type that its mangled name spells.
+        let nothing = Next::answer::<false>();
+        // SAFETY: each field is a bare address, or has the type that its mangled name spells.
         let find = || unsafe {
             Originals {
-                init_logging: original(c"_ZN3c1011initLoggingEv"),
-                is_profiling: original(c"_ZN3c1022memoryProfilingEnabledEv"),
-                used: original(c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE"),
-                refused: original(c"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE"),
+                init_logging: original(c"_ZN3c1011initLoggingEv").unwrap_or(nothing),
+                is_profiling: original(c"_ZN3c1022memoryProfilingEnabledEv").unwrap_or(nothing),
+                used: original(c"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE")
+                    .unwrap_or(nothing),
+                refused: original(c"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE")
+                    .unwrap_or(nothing),
                 has_gradients: original(c"_ZN3c108GradMode10is_enabledEv"),
                 size_table: original(c"_ZN3c1025profiledCPUMemoryReporterEv"),
             }
         };
-        sys::unnoticed(|| FOUND.get_or_publish(find))
+        sys::preserving_errno(|| FOUND.get_or_publish(find))
     })
 }
 

@@ -9,7 +9,7 @@ use poolscope_schema::spool::RawEvent;
 use poolscope_schema::{Kind, PoolId, Totals};
 
 use super::c10::{self, Device};
-use super::tracker::{self, Details};
+use super::details::{self, Details};
 use crate::sys;
 use crate::writer::{Session, pools};
 
@@ -47,7 +47,7 @@ pub fn gpu(index: u32) -> Device {
 }
 
 pub fn shared_pool() -> PoolId {
-    sys::unnoticed(|| pools::named("cpu-shared", false))
+    sys::preserving_errno(|| pools::named("cpu-shared", false))
 }
 
 impl State {
@@ -57,7 +57,7 @@ impl State {
         if self.pool.load(Relaxed) == 0 {
             let name = || format!("gpu:{}", device.index.max(0));
             let name = || if device.is_cpu() { "cpu".to_owned() } else { name() };
-            self.pool.store(sys::unnoticed(|| pools::named(&name(), true)).0, Relaxed);
+            self.pool.store(sys::preserving_errno(|| pools::named(&name(), true)).0, Relaxed);
         }
         let id = PoolId(self.pool.load(Relaxed));
         session.declare_tensors(id, |pool| self.describe(pool, device));
@@ -71,7 +71,7 @@ impl State {
             pending_bytes: 0,
             reserved_bytes: (!device.is_cpu()).then(|| self.reserved_bytes.load(Relaxed)),
         };
-        pool.has_request_sizes = device.is_cpu() || tracker::is_attached();
+        pool.has_request_sizes = device.is_cpu() || details::is_attached();
         if device.has_caching_allocator() {
             pool.allocator = "pytorch-caching".to_owned();
             // Scripts set these for themselves, after the trace has noted the environment.
@@ -96,12 +96,12 @@ impl State {
             return;
         }
         if let Some(session) = session.filter(|_| event.shape.kind == Kind::Failed)
-            && let Some((free_bytes, total_bytes)) = sys::unnoticed(c10::device_memory)
+            && let Some((free_bytes, total_bytes)) = sys::preserving_errno(c10::device_memory)
         {
             event.device_free_bytes = Some(free_bytes);
             session.amend(event.shape.pool, |pool| pool.capacity_bytes = Some(total_bytes));
         }
-        if tracker::is_attached() {
+        if details::is_attached() {
             self.details.lock().unwrap_or_else(PoisonError::into_inner).complete(event, session);
         }
     }

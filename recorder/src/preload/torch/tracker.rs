@@ -4,49 +4,25 @@
 //! The tracker is attached by a virtual method whose place differs between versions. The pluggable
 //! allocator overrides it and exports both its method and its table, which gives the place away.
 //! Entries come under the device's lock, just before the report of the same block. So those of
-//! blocks wait in [`Details`] for the report, which has the block size and the totals.
+//! blocks wait in `details` for the report, which has the block size and the totals.
 
-use std::collections::BTreeMap;
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::PoisonError;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use poolscope_schema::spool::RawEvent;
-use poolscope_schema::{Body, Flags, Kind, Shape};
+use poolscope_schema::{Flags, Kind, Shape};
 
-use super::devices;
+use super::details::{Entry, IS_ATTACHED, action, is_attached};
+use super::trace_state::private_pool_id;
+use super::{devices, switches};
 use crate::sys;
 use crate::sys::thread::Entered;
-use crate::writer::Session;
 
 const SMALL_SEGMENT_BYTES: u64 = 2 << 20;
 
-static IS_ATTACHED: AtomicBool = AtomicBool::new(false);
 static HAS_POOL_IDS: AtomicBool = AtomicBool::new(false);
-
-/// The start of `TraceEntry`. Older versions have their time in place of the pool.
-#[repr(C)]
-#[derive(Clone, Copy)]
-struct Entry {
-    action: c_int,
-    device: i8,
-    address: u64,
-    context: [usize; 2],
-    stream: u64,
-    size_bytes: u64,
-}
-
-mod action {
-    pub const ALLOC: i32 = 0;
-    pub const FREE_REQUESTED: i32 = 1;
-    pub const FREE_COMPLETED: i32 = 2;
-    pub const SEGMENT_ALLOC: i32 = 3;
-    pub const SEGMENT_FREE: i32 = 4;
-    pub const SEGMENT_MAP: i32 = 5;
-    pub const SEGMENT_UNMAP: i32 = 6;
-    pub const OOM: i32 = 8;
-}
 
 /// libstdc++'s `std::function`, here of a callable with no state.
 #[repr(C)]
@@ -54,10 +30,6 @@ struct Function {
     state: [usize; 2],
     manage: extern "C" fn(*mut c_void, *const c_void, c_int) -> bool,
     invoke: extern "C" fn(*const c_void, *const Entry),
-}
-
-pub fn is_attached() -> bool {
-    IS_ATTACHED.load(Relaxed)
 }
 
 /// Call this once CUDA is set up. False if this PyTorch gives no way to attach.
@@ -108,7 +80,7 @@ extern "C" fn track(_: *const c_void, whole: *const Entry) {
     let (entry, pool_id) =
         unsafe { (*whole, if HAS_POOL_IDS.load(Relaxed) { *whole.add(1).cast() } else { [0; 2] }) };
     let Some(thread) = Entered::new() else { return };
-    if !is_attached() || super::is_muted() {
+    if !is_attached() || switches::is_muted() {
         return;
     }
     let device = devices::gpu(entry.device as u32);
@@ -132,7 +104,7 @@ extern "C" fn track(_: *const c_void, whole: *const Entry) {
         _ => return,
     };
     // What is kept above must stay right between recordings too.
-    let Some(session) = super::session(&thread) else { return };
+    let Some(session) = switches::session(&thread) else { return };
     let is_pages = matches!(entry.action, action::SEGMENT_MAP | action::SEGMENT_UNMAP);
     let is_small = kind != Kind::FreeCompleted && bytes == SMALL_SEGMENT_BYTES;
     let flags = Flags::NONE.with(Flags::EXPANDABLE, is_pages).with(Flags::SMALL, is_small);
@@ -140,46 +112,9 @@ extern "C" fn track(_: *const c_void, whole: *const Entry) {
         shape: Shape { flags, ..Shape::new(state.declare(session, device), kind, bytes) },
         address: entry.address,
         stream: Some(entry.stream),
-        private_pool: session.private_pool(pool_id),
+        private_pool: private_pool_id(session, pool_id),
         ..Default::default()
     };
     state.events.fetch_add(1, Relaxed);
     session.placed_event(&thread, event);
-}
-
-/// What the tracker has said of one device that its reports still need.
-pub struct Details {
-    waiting: Option<(Entry, [u64; 2])>,
-    /// The sizes of the blocks whose free has not completed, by address.
-    pending: BTreeMap<u64, u64>,
-}
-
-impl Details {
-    pub const NONE: Details = Details { waiting: None, pending: BTreeMap::new() };
-
-    pub fn complete(&mut self, event: &mut RawEvent, session: Option<&Session>) {
-        let is_same = |(entry, _): &(Entry, _)| match event.shape.kind {
-            Kind::Failed => entry.action == action::OOM,
-            _ => entry.address == event.address && entry.size_bytes <= event.shape.block_bytes,
-        };
-        let Some((entry, pool_id)) = self.waiting.take().filter(is_same) else {
-            IS_ATTACHED.store(false, Relaxed);
-            let Some(session) = session else { return };
-            session.amend(event.shape.pool, |pool| pool.has_request_sizes = false);
-            let text =
-                "exact recording ends here: this PyTorch's trace entries do not match its reports";
-            session.note(None, Body::Remark { text: text.to_owned() });
-            return;
-        };
-        (event.stream, event.private_pool) =
-            (Some(entry.stream), session.and_then(|session| session.private_pool(pool_id)));
-        match entry.action {
-            action::ALLOC => event.shape.size_bytes = entry.size_bytes,
-            action::FREE_REQUESTED => {
-                event.shape.flags = Flags::PENDING;
-                self.pending.insert(event.address, event.shape.block_bytes);
-            }
-            _ => {}
-        }
-    }
 }

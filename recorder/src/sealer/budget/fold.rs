@@ -9,7 +9,8 @@ use poolscope_schema::note::{Basis, Checkpoint, CheckpointReason};
 use poolscope_schema::{Batch, Body, Kind, Note, PoolId, Shape, StackId, Summary};
 
 use super::follow::follow;
-use super::thin::encode;
+use super::site_history::{History, Instant, Sums};
+use super::thin::{StackWeights, encode};
 
 /// By pool, what is live where the events begin.
 pub type Held = BTreeMap<PoolId, LiveSet>;
@@ -22,13 +23,23 @@ const SNAPSHOTS_KEPT: usize = 2;
 /// About what a listed block takes, compressed.
 const BLOCK_ENTRY_BYTES: u64 = 10;
 
+/// What is kept of a pool at some place among the events.
+enum Stop {
+    State(u64, CheckpointReason),
+    Levels(Instant),
+}
+
 #[derive(Default)]
 pub struct Fold {
     live: Held,
+    sums: BTreeMap<PoolId, Sums>,
+    history: History,
     /// The states at peaks and failures, each just after its event.
     moments: BTreeMap<(u64, PoolId, CheckpointReason), LiveSet>,
     /// By pool, the event with the highest allocated total of the whole trace.
     peaks: BTreeMap<PoolId, u64>,
+    /// Where the highest census stands. The states there say who held its pages.
+    census_seq: Option<u64>,
     /// Heaps whose record gave way to tensors. Their blocks would take the room of what matters.
     ended: HashSet<PoolId>,
 }
@@ -36,10 +47,18 @@ pub struct Fold {
 impl Fold {
     /// Goes on from the checkpoints among `notes`, which it takes. `held` is the budget checkpoint
     /// in full, where that is still known.
-    pub fn new(notes: &mut Vec<Note>, held: Option<Held>, whole: Option<&Summary>) -> Fold {
+    pub fn new(
+        notes: &mut Vec<Note>,
+        held: Option<Held>,
+        whole: Option<&Summary>,
+        census_seq: Option<u64>,
+        history: History,
+    ) -> Fold {
         let pools = whole.iter().flat_map(|whole| &whole.pools);
         let mut fold = Fold {
             peaks: pools.map(|pool| (pool.pool, pool.peak_allocated.seq)).collect(),
+            census_seq,
+            history,
             ..Default::default()
         };
         notes.retain(|note| {
@@ -49,7 +68,8 @@ impl Fold {
                     fold.live.entry(part.pool).or_default().restore(part)
                 }
                 CheckpointReason::Peak
-                    if fold.peaks.get(&part.pool).map(|seq| seq + 1) != Some(note.seq) => {}
+                    if fold.peaks.get(&part.pool).map(|seq| seq + 1) != Some(note.seq)
+                        && census_seq != Some(note.seq) => {}
                 reason => {
                     fold.moments.entry((note.seq, part.pool, reason)).or_default().restore(part)
                 }
@@ -79,20 +99,50 @@ impl Fold {
     }
 
     pub fn add(&mut self, batch: &Batch) {
+        let Some(last) = batch.len().checked_sub(1) else { return };
+        let ends = batch.seq(0) + 1..=batch.seq(last) + 1;
+        let census = self.census_seq.filter(|seq| ends.contains(seq));
         for &(pool, _) in batch.opening().iter().filter(|(pool, _)| !self.ended.contains(pool)) {
-            let moments = self.moments_in(batch, pool);
-            let (live, mut start) = (self.live.entry(pool).or_default(), 0);
-            for (index, reason) in moments {
-                follow(live, batch, pool, start..index + 1);
-                self.moments.insert((batch.seq(index) + 1, pool, reason), live.clone());
-                start = index + 1;
+            self.live.entry(pool).or_default();
+        }
+        for pool in Vec::from_iter(self.live.keys().copied()) {
+            let moments = self.moments_in(batch, pool).into_iter();
+            let moments = moments.map(|(index, reason)| (batch.seq(index) + 1, reason));
+            let kept = moments.chain(census.map(|seq| (seq, CheckpointReason::Peak)));
+            let mut stops: Vec<(usize, Stop)> =
+                kept.map(|(seq, reason)| (batch.index_of(seq), Stop::State(seq, reason))).collect();
+            let instants = self.history.instants(batch, pool).into_iter();
+            stops.extend(instants.map(|instant| (instant.index + 1, Stop::Levels(instant))));
+            stops.sort_by_key(|stop| stop.0);
+            self.follow(batch, pool, stops);
+        }
+    }
+
+    /// Each stop comes after its number of the batch's events.
+    fn follow(&mut self, batch: &Batch, pool: PoolId, stops: Vec<(usize, Stop)>) {
+        let (live, sampling) = (self.live.entry(pool).or_default(), self.history.sampling(pool));
+        let sums = self.sums.entry(pool).or_insert_with(|| Sums::of(live, sampling));
+        let has_events = batch.opening().iter().any(|opening| opening.0 == pool);
+        let mut start = if has_events { 0 } else { batch.len() };
+        for (end, stop) in stops {
+            if start < end {
+                follow(live, sums, batch, pool, std::mem::replace(&mut start, end)..end);
             }
-            follow(live, batch, pool, start..batch.len());
+            match stop {
+                Stop::State(seq, reason) => {
+                    _ = self.moments.insert((seq, pool, reason), live.clone())
+                }
+                Stop::Levels(instant) => self.history.add(instant, sums),
+            }
+        }
+        if start < batch.len() {
+            follow(live, sums, batch, pool, start..batch.len());
         }
     }
 
     /// The indexes of the events after which the pool's state is kept, in order.
     fn moments_in(&self, batch: &Batch, pool: PoolId) -> Vec<(usize, CheckpointReason)> {
+        let indexes = 0..batch.len();
         let is_failure = |shape: &Shape| (shape.pool, shape.kind) == (pool, Kind::Failed);
         let mut moments = Vec::new();
         if batch.shapes().iter().any(is_failure) {
@@ -100,13 +150,13 @@ impl Fold {
                 .moments
                 .keys()
                 .filter(|key| (key.1, key.2) == (pool, CheckpointReason::Failure));
-            let failures = (0..batch.len()).filter(|&index| is_failure(batch.shape(index)));
+            let failures = indexes.clone().filter(|&index| is_failure(batch.shape(index)));
             let wanted = failures.take(FAILURES_KEPT.saturating_sub(kept.count()));
             moments.extend(wanted.map(|index| (index, CheckpointReason::Failure)));
         }
         if let Some(&seq) = self.peaks.get(&pool)
             && let index = batch.index_of(seq)
-            && index < batch.len()
+            && indexes.contains(&index)
             && batch.seq(index) == seq
         {
             moments.push((index, CheckpointReason::Peak));
@@ -115,13 +165,19 @@ impl Fold {
         moments
     }
 
-    /// The stacks that the checkpoints name.
-    pub fn stacks(&self) -> HashSet<StackId> {
-        let states = self.live.values().chain(self.moments.values());
-        let stacks = states.flat_map(|live| {
-            live.blocks().map(|b| b.stack).chain(live.sites().iter().map(|site| site.stack))
-        });
-        stacks.flatten().collect()
+    /// The site history as records, and the stacks that it names.
+    pub fn history(&mut self, room_bytes: u64) -> io::Result<(Vec<u8>, HashSet<StackId>)> {
+        std::mem::take(&mut self.history).finish(room_bytes, |pool| !self.ended.contains(&pool))
+    }
+
+    /// The stacks that the checkpoints name, with their bytes.
+    pub fn stacks(&self) -> StackWeights {
+        let mut weights = StackWeights::default();
+        for live in self.live.values().chain(self.moments.values()) {
+            live.blocks().for_each(|block| weights.add(block.stack, block.block_bytes));
+            live.sites().iter().for_each(|site| weights.add(site.stack, site.block_bytes));
+        }
+        weights
     }
 
     /// The checkpoints as records, with as much detail as fits in `room_bytes`, and what must be

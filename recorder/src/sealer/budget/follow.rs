@@ -8,6 +8,7 @@ use std::ops::Range;
 use poolscope_schema::live::LiveSet;
 use poolscope_schema::{Batch, Event, Flags, Kind, PoolId, Shape, StackId};
 
+use super::site_history::Sums;
 use crate::sys;
 
 const SEEN_ENTRIES: usize = 1 << 15;
@@ -21,21 +22,30 @@ enum Role {
 }
 
 /// Gives `live` the blocks and segments that applying each of these events would. It does not keep
-/// count of the frees that match no block.
-pub fn follow(live: &mut LiveSet, batch: &Batch, pool: PoolId, indexes: Range<usize>) {
+/// count of the frees that match no block. `sums` keep in step with `live`.
+pub fn follow(
+    live: &mut LiveSet,
+    sums: &mut Sums,
+    batch: &Batch,
+    pool: PoolId,
+    indexes: Range<usize>,
+) {
     let (mut thread, mut stream) = (batch.thread.cursor(), batch.stream.cursor());
     let (mut stack, mut private_pool) = (batch.stack.cursor(), batch.private_pool.cursor());
     for index in lasting(batch, pool, indexes).into_iter().rev().map(usize::from) {
+        let address = batch.addresses()[index];
+        live.block(address).inspect(|block| sums.count(block, -1));
         live.apply(&Event {
             seq: batch.seq(index),
             shape: *batch.shape(index),
-            address: Some(batch.addresses()[index]).filter(|&address| address != 0),
+            address: Some(address).filter(|&address| address != 0),
             thread: thread.at(index).map(|id| id as u32),
             stream: stream.at(index),
             stack: stack.at(index).map(|id| StackId(id as u32)),
             private_pool: private_pool.at(index).map(|id| id as u32),
             ..Default::default()
         });
+        live.block(address).inspect(|block| sums.count(block, 1));
     }
 }
 
@@ -74,7 +84,7 @@ mod tests {
     #[test]
     fn passing_over_events_changes_nothing() {
         let (mut fast, mut plain, pool) = (LiveSet::default(), LiveSet::default(), PoolId(1));
-        let mut builder = BatchBuilder::default();
+        let (mut builder, mut sums) = (BatchBuilder::default(), Sums::of(&fast, None));
         for (round, addresses) in [3, 40, 5000, 100_000, 40].into_iter().enumerate() {
             builder.clear();
             for index in 0..10_000 {
@@ -103,7 +113,8 @@ mod tests {
                         plain.apply(&event);
                     }
                 }
-                follow(&mut fast, batch, pool, indexes);
+                follow(&mut fast, &mut sums, batch, pool, indexes);
+                assert_eq!(sums.totals(), Sums::of(&plain, None).totals());
                 let whole =
                     |live: &LiveSet| live.checkpoint(pool, CheckpointReason::Budget, |_| true);
                 assert!(whole(&fast) == whole(&plain), "round {round}");

@@ -1,4 +1,4 @@
-//! The station's trace files, kept within the run's budget.
+//! This host's trace files, kept within the run's budget.
 //!
 //! When the run nears its budget, its largest trace is rewritten at half its size or less, on
 //! another thread, while commits go on being appended to the old file. Then those commits are
@@ -11,11 +11,16 @@
 //! | 70 | new processes and last commits stop |
 //! | 20 + 10 more | the new file, and the commits copied to it |
 
+mod censuses;
 mod fold;
 mod follow;
+mod heap_uses;
 mod rewrite;
+mod site_history;
+mod tensor_facts;
 mod thin;
 
+use std::collections::VecDeque;
 use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -24,8 +29,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, TryRecvError};
 
 use super::records;
-use crate::station::{
-    BLOCK_BYTES, Counter, LEAST_TRACE_BYTES, LEDGER_PERCENT, Station, private_file,
+use crate::spool::{
+    BLOCK_BYTES, Counter, LEAST_TRACE_BYTES, LEDGER_PERCENT, SpoolDir, private_file,
 };
 use crate::sys;
 use fold::Held;
@@ -64,8 +69,12 @@ struct Rewrite {
 }
 
 pub struct Store {
-    station: Arc<Station>,
+    spool_dir: Arc<SpoolDir>,
     traces: Vec<TraceFile>,
+    /// The finished traces that nobody has asked for yet, oldest first.
+    finished: VecDeque<TraceId>,
+    /// The places of removed traces.
+    vacant: Vec<TraceId>,
     rewrite: Option<Rewrite>,
 }
 
@@ -90,8 +99,14 @@ impl TraceFile {
 }
 
 impl Store {
-    pub fn new(station: Arc<Station>) -> Store {
-        Store { station, traces: Vec::new(), rewrite: None }
+    pub fn new(spool_dir: Arc<SpoolDir>) -> Store {
+        Store {
+            spool_dir,
+            traces: Vec::new(),
+            finished: VecDeque::new(),
+            vacant: Vec::new(),
+            rewrite: None,
+        }
     }
 
     /// Takes on a trace whose present size is in the ledger already.
@@ -106,33 +121,61 @@ impl Store {
             least_bytes: LEAST_TRACE_BYTES,
             held: None,
         };
+        if let Some(id) = self.vacant.pop() {
+            self.traces[id.0] = trace;
+            return Ok(id);
+        }
         self.traces.push(trace);
         Ok(TraceId(self.traces.len() - 1))
+    }
+
+    pub fn note_finished(&mut self, id: TraceId) {
+        self.finished.push_back(id);
+    }
+
+    /// Gives each finished trace once, with its path and size.
+    pub fn next_finished(&mut self) -> Option<(TraceId, PathBuf, u64)> {
+        let id = self.finished.pop_front()?;
+        Some((id, self.traces[id.0].path.clone(), self.traces[id.0].bytes))
+    }
+
+    /// Deletes a finished trace, which must not be the one that is being rewritten.
+    pub fn remove(&mut self, id: TraceId) {
+        let trace = &mut self.traces[id.0];
+        if fs::remove_file(&trace.path).is_ok() {
+            self.spool_dir.subtract(Counter::UsedBytes, trace.charged_bytes);
+            self.spool_dir.subtract(Counter::Traces, 1);
+            (trace.bytes, trace.held) = (0, None);
+            self.vacant.push(id);
+        }
     }
 
     /// Takes on what earlier sealers of this run finished on this host, so that the budget goes on
     /// covering it.
     pub fn adopt_earlier_traces(&mut self, run_id: &str) {
-        let is_new_ledger = self.station.add(Counter::Adopted, 1) == 0;
-        if is_new_ledger && self.station.get(Counter::RecordPid) != 0 {
+        let is_new_ledger = self.spool_dir.add(Counter::Adopted, 1) == 0;
+        if is_new_ledger && self.spool_dir.get(Counter::RecordPid) != 0 {
             return;
         }
-        for path in records::traces_of_run(&self.station.trace_directory, run_id) {
+        for path in records::traces_of_run(&self.spool_dir.trace_directory, run_id) {
             let Ok(file) = File::open(&path) else { continue };
             // One that is just being made has its first record, and not yet its spool.
             let has_begun = records::walk(&file, u64::MAX).nth(1).is_some();
             if has_begun
                 && !self
-                    .station
+                    .spool_dir
                     .path
                     .join(path.file_name().unwrap_or_default())
                     .with_extension("spool")
                     .exists()
                 && let Ok(TraceId(index)) = self.register(path, &file)
-                && is_new_ledger
             {
-                self.station.add(Counter::UsedBytes, self.traces[index].charged_bytes);
-                self.station.add(Counter::Traces, 1);
+                self.note_finished(TraceId(index));
+                if !is_new_ledger {
+                    continue;
+                }
+                self.spool_dir.add(Counter::UsedBytes, self.traces[index].charged_bytes);
+                self.spool_dir.add(Counter::Traces, 1);
             }
         }
     }
@@ -152,7 +195,7 @@ impl Store {
         let end = trace.bytes + bytes.len() as u64;
         let is_too_far = |rewrite: &Rewrite| {
             rewrite.trace == id
-                && end - rewrite.covered_bytes > self.station.share(CAUGHT_UP_PERCENT)
+                && end - rewrite.covered_bytes > self.spool_dir.share(CAUGHT_UP_PERCENT)
         };
         if self.rewrite.as_ref().is_some_and(is_too_far) {
             return Err(Refusal::MakingRoom);
@@ -161,7 +204,7 @@ impl Store {
             return Err(Refusal::Failed(io::Error::from_raw_os_error(libc::EFBIG)));
         }
         let more = in_blocks(end).saturating_sub(trace.charged_bytes);
-        if !self.station.reserve(more, if is_last { LEDGER_PERCENT } else { COMMIT_PERCENT }) {
+        if !self.spool_dir.reserve(more, if is_last { LEDGER_PERCENT } else { COMMIT_PERCENT }) {
             self.start_rewrite(1);
             let over_budget = Refusal::Failed(io::Error::from_raw_os_error(libc::EDQUOT));
             return Err(if self.is_idle() { over_budget } else { Refusal::MakingRoom });
@@ -197,7 +240,7 @@ impl Store {
                 trace.least_bytes = trace.bytes;
             }
         }
-        if self.station.get(Counter::UsedBytes) > self.station.share(REWRITE_FROM_PERCENT) {
+        if self.spool_dir.get(Counter::UsedBytes) > self.spool_dir.share(REWRITE_FROM_PERCENT) {
             self.start_rewrite(2);
         }
     }
@@ -214,21 +257,21 @@ impl Store {
         else {
             return;
         };
-        let most_bytes = self.station.share(REWRITTEN_PERCENT).min(trace.bytes);
+        let most_bytes = self.spool_dir.share(REWRITTEN_PERCENT).min(trace.bytes);
         let plan = rewrite::Plan {
             covered_bytes: trace.bytes,
             target_bytes: most_bytes.min(trace.bytes / 2),
             most_bytes,
         };
         let (old, new, held) = (trace.open(), trace.next_path(), trace.held.take());
-        let (station, (sender, outcome)) = (self.station.clone(), mpsc::sync_channel(1));
+        let (spool_dir, (sender, outcome)) = (self.spool_dir.clone(), mpsc::sync_channel(1));
         self.rewrite =
             Some(Rewrite { trace: TraceId(index), covered_bytes: plan.covered_bytes, outcome });
         // If no thread starts, the sender is dropped, which reads as a failure.
         let _ = sys::spawn::thread(move || {
             let new = private_file().create(true).truncate(true).open(new);
             let _ = sender.send(old.and_then(|old| rewrite::rewrite(&old, &new?, &plan, held)));
-            station.ring_doorbell();
+            spool_dir.ring_doorbell();
         });
     }
 
@@ -244,7 +287,7 @@ impl Store {
         if rewritten_bytes > covered_bytes / 4 * 3 {
             trace.least_bytes = found.len().max(LEAST_TRACE_BYTES);
         }
-        self.station.subtract(
+        self.spool_dir.subtract(
             Counter::UsedBytes,
             trace.charged_bytes.saturating_sub(in_blocks(found.len())),
         );

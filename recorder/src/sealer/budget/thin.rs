@@ -1,18 +1,40 @@
 //! Makes the summaries and notes of a trace's old part fit their room.
 
 use std::borrow::Borrow;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io;
 
 use poolscope_schema::note::{FrameRef, LOST_HISTORY, LOST_IN_USE};
-use poolscope_schema::{Body, Note, NoteEncoder, StackId, Summary};
+use poolscope_schema::{Body, Fact, FactNote, Note, NoteEncoder, StackId, Summary};
 
 /// More outlines than a chart has columns would show nothing more.
 const MAX_OUTLINES: u64 = 4096;
 
+/// This many of the stacks with the most bytes outlast all the others.
+const LAST_STACKS: usize = 8;
+
+/// The stacks that a trace still refers to, each with the bytes of its blocks.
+#[derive(Clone, Default)]
+pub struct StackWeights(HashMap<StackId, u64>);
+
+impl StackWeights {
+    pub fn add(&mut self, stack: Option<StackId>, bytes: u64) {
+        if let Some(weight) = stack.map(|id| self.0.entry(id).or_default()) {
+            *weight = weight.saturating_add(bytes);
+        }
+    }
+}
+
 pub fn encode(notes: impl IntoIterator<Item = impl Borrow<Note>>) -> io::Result<Vec<u8>> {
     let (mut encoder, mut records) = (NoteEncoder::default(), Vec::new());
     notes.into_iter().try_for_each(|note| encoder.push(note.borrow(), &mut records))?;
+    encoder.flush(&mut records)?;
+    Ok(records)
+}
+
+pub fn encode_facts(facts: &[FactNote]) -> io::Result<Vec<u8>> {
+    let (mut encoder, mut records) = (NoteEncoder::default(), Vec::new());
+    facts.iter().try_for_each(|fact| encoder.push_fact(fact, &mut records))?;
     encoder.flush(&mut records)?;
     Ok(records)
 }
@@ -88,15 +110,17 @@ impl Bulk {
 }
 
 /// The notes as records. While they do not fit, the bulkiest kind is thinned and a remark says so.
-/// `used_stacks` is asked for only if stacks have to go.
+/// `used_stacks` reads events, so it is asked once, and only if stacks have to go.
 pub fn notes(
     mut notes: Vec<Note>,
     room_bytes: u64,
-    used_stacks: &dyn Fn() -> io::Result<HashSet<StackId>>,
+    used_stacks: &dyn Fn() -> io::Result<StackWeights>,
 ) -> io::Result<Vec<u8>> {
     let mut thinnable = vec![Bulk::Samples, Bulk::History, Bulk::Stacks];
+    let mut facts = Vec::new();
+    let (mut unasked, mut used) = (Some(used_stacks), StackWeights::default());
     loop {
-        let records = encode(&notes)?;
+        let records = [encode(&notes)?, encode_facts(&facts)?].concat();
         let size = |bulk: &Bulk| {
             encode(notes.iter().filter(|note| bulk.covers(note))).map_or(0, |records| records.len())
         };
@@ -105,10 +129,14 @@ pub fn notes(
         }
         thinnable.sort_by_cached_key(size);
         let (bulk, before) = (thinnable.pop().unwrap_or(Bulk::Rest), notes.len());
+        if let Some(ask) = unasked.take_if(|_| matches!(bulk, Bulk::Stacks | Bulk::Rest)) {
+            used = ask()?;
+        }
         match bulk {
             Bulk::Samples => halve_samples(&mut notes),
             Bulk::History => halve_history(&mut notes),
-            Bulk::Stacks => halve_unused_stacks(&mut notes, &used_stacks()?),
+            Bulk::Stacks => halve_unused_stacks(&mut notes, &used),
+            Bulk::Rest if drop_lighter_stacks(&mut notes, &used) => {}
             Bulk::Rest if !drop_older_half(&mut notes, |note| bulk.covers(note)) => {
                 return Ok(records);
             }
@@ -119,6 +147,8 @@ pub fn notes(
             let remark = Note::at(0, Body::Remark { text: bulk.remark().to_owned() });
             if !notes.contains(&remark) {
                 notes.push(remark);
+                let is_history = matches!(bulk, Bulk::History | Bulk::Rest);
+                facts.extend(is_history.then(|| FactNote::at(0, Fact::HistoryThinned)));
             }
         }
     }
@@ -131,20 +161,40 @@ fn drop_older_half(notes: &mut Vec<Note>, can_go: impl Fn(&Note) -> bool) -> boo
 }
 
 /// The oldest go first: a program's start leaves many that it never uses again.
-fn halve_unused_stacks(notes: &mut Vec<Note>, used: &HashSet<StackId>) {
+fn halve_unused_stacks(notes: &mut Vec<Note>, used: &StackWeights) {
     drop_older_half(
         notes,
-        |note| matches!(&note.body, Body::Stack(stack) if !used.contains(&stack.id)),
+        |note| matches!(&note.body, Body::Stack(stack) if !used.0.contains_key(&stack.id)),
     );
+    let is_unused = is_unused_frame(notes);
+    drop_older_half(notes, is_unused);
+}
+
+/// Drops the third of the stacks that has the fewest bytes. False if too few are left for that.
+fn drop_lighter_stacks(notes: &mut Vec<Note>, weights: &StackWeights) -> bool {
+    let weight = |note: &Note| match &note.body {
+        Body::Stack(stack) => Some((weights.0.get(&stack.id).copied(), stack.id.0)),
+        _ => None,
+    };
+    let mut all: Vec<_> = notes.iter().filter_map(weight).collect();
+    let third = all.len() / 3;
+    if all.len() <= LAST_STACKS {
+        return false;
+    }
+    let most = *all.select_nth_unstable(third).1;
+    notes.retain(|note| weight(note).is_none_or(|own| own > most));
+    let is_unused = is_unused_frame(notes);
+    notes.retain(|note| !is_unused(note));
+    true
+}
+
+fn is_unused_frame(notes: &[Note]) -> impl Fn(&Note) -> bool + use<> {
     let frames = |note: &Note| match &note.body {
         Body::Stack(stack) => stack.frames.clone(),
         _ => Vec::new(),
     };
     let named: HashSet<FrameRef> = notes.iter().flat_map(frames).collect();
-    drop_older_half(
-        notes,
-        |note| matches!(&note.body, Body::Frame(frame) if !named.contains(&FrameRef::Source(frame.id))),
-    );
+    move |note| matches!(&note.body, Body::Frame(frame) if !named.contains(&FrameRef::Source(frame.id)))
 }
 
 /// Cuts the samples' time into half as many stretches as there are samples, and keeps from each the
@@ -190,6 +240,12 @@ mod tests {
 
     use super::*;
 
+    fn first_notes(records: &[u8]) -> Vec<Note> {
+        let header = Header::parse(records).unwrap();
+        let payload = &records[RECORD_HEADER_BYTES..][..header.payload_bytes];
+        poolscope_schema::decode_notes(header.kind, payload).unwrap()
+    }
+
     #[test]
     fn notes_of_every_bulky_kind_are_made_to_fit() {
         use poolscope_schema::note::{Frame, Stack};
@@ -206,10 +262,16 @@ mod tests {
         });
         let all: Vec<Note> = all.map(|body| Note::at(0, body)).collect();
         for used in [0, 3000] {
-            let records =
-                notes(all.clone(), 2000, &|| Ok((0..used).map(StackId).collect())).unwrap();
+            let weights = StackWeights((0..used).map(|id| (StackId(id), 1)).collect());
+            let records = notes(all.clone(), 2000, &|| Ok(weights.clone())).unwrap();
             assert!((500..=2000).contains(&records.len()), "{}", records.len());
         }
+
+        // The oldest stack holds the most, so it stays with its frame.
+        let stacks = all.iter().filter(|note| Bulk::Stacks.covers(note)).cloned().collect();
+        let weights = StackWeights((0..3000).map(|id| (StackId(id), (9000 - id).into())).collect());
+        let kept = first_notes(&notes(stacks, 2000, &|| Ok(weights.clone())).unwrap());
+        assert!(kept.len() < 500 && kept.starts_with(&all[..2]));
     }
 
     #[test]
@@ -225,13 +287,9 @@ mod tests {
                     .map(|body| Note { time_us: Some(n * 500), ..Note::at(n, body) }),
             );
         }
-        let records = notes(all.clone(), 4000, &|| Ok(HashSet::new())).unwrap();
+        let records = notes(all.clone(), 4000, &|| Ok(StackWeights::default())).unwrap();
         assert!(records.len() <= 4000);
-        let kept = poolscope_schema::decode_notes(
-            Header::parse(&records).unwrap().kind,
-            &records[RECORD_HEADER_BYTES..],
-        )
-        .unwrap();
+        let kept = first_notes(&records);
         for wanted in [&all[0], &all[1 + 776 * 3], &all[all.len() - 2], &all[all.len() - 1]] {
             assert!(kept.contains(wanted), "{wanted:?}");
         }

@@ -10,6 +10,8 @@ pub struct Layout {
     pub frame_instruction: usize,
     /// A byte that is 3 or more in the frames that only the interpreter uses.
     pub frame_owner: Option<usize>,
+    /// The first of the local variables, which begin with the arguments.
+    pub frame_locals: usize,
     /// The size of a code object. From 3.11 its instructions follow.
     pub code_bytes: usize,
     pub code_file: usize,
@@ -35,6 +37,7 @@ const V3_10: Layout = Layout {
     frame_code: 32,
     frame_instruction: 96,
     frame_owner: None,
+    frame_locals: 352,
     code_bytes: 176,
     code_file: 104,
     code_name: 112,
@@ -46,6 +49,7 @@ const V3_11: Layout = Layout {
     to_frame: &[56, 8],
     frame_previous: 48,
     frame_instruction: 56,
+    frame_locals: 72,
     code_bytes: 184,
     code_file: 112,
     code_name: 128,
@@ -64,7 +68,7 @@ const V3_12: Layout = Layout {
     ..V3_11
 };
 const V3_13: Layout = Layout { to_frame: &[72], code_bytes: 200, ..V3_12 };
-const V3_14: Layout = Layout { frame_owner: Some(74), code_bytes: 208, ..V3_13 };
+const V3_14: Layout = Layout { frame_owner: Some(74), frame_locals: 80, code_bytes: 208, ..V3_13 };
 
 impl Layout {
     /// `version` is the first word of `sys.version`.

@@ -69,10 +69,45 @@ function trackOfChart({ slices }) {
   };
 }
 
+/** A running process's chart, with the stretches that were added to it since.
+ * @param {Chart} chart @param {Chart[]} later @returns {Chart} */
+function joinCharts(chart, later) {
+  const parts = [chart, ...later.filter((own) => own.timeline.axis === chart.timeline.axis)];
+  if (parts.length === 1) return chart;
+  const sizes = parts.flatMap((part) => part.request_range_bytes ?? []);
+  const [peak = null] = parts.flatMap((part) => part.peak ?? []).sort((a, b) => b.bytes - a.bytes);
+  const marks = parts.map((part) => part.landmarks);
+  // A phase that was open at the end of one stretch comes again in the next.
+  const bands = marks.flatMap((own) => own.bands);
+  const bandsByStart = new Map(bands.map((own) => [`${own.from} ${own.name} ${own.depth}`, own]));
+  const pointsOf = (/** @type {Line} */ { name }) =>
+    parts.flatMap((part) => part.samples.find((line) => line.name === name)?.points ?? []);
+  return {
+    ...chart,
+    parts,
+    peak,
+    timeline: { ...chart.timeline, to: Math.max(...parts.map((part) => part.timeline.to)) },
+    request_range_bytes: sizes.length > 0 ? [Math.min(...sizes), Math.max(...sizes)] : null,
+    slices: parts.flatMap((part) => part.slices),
+    samples: chart.samples.map((line) => ({
+      ...line,
+      points: pointsOf(line).sort((a, b) => a[0] - b[0]),
+    })),
+    landmarks: {
+      ...chart.landmarks,
+      bands: [...bandsByStart.values()],
+      marks: marks.flatMap((own) => own.marks),
+      holes: marks.flatMap((own) => own.holes),
+    },
+  };
+}
+
 export class Pyramid {
   /** @param {Zoom} zoom @param {Axis} axis */
   constructor(zoom, axis) {
-    const charts = zoom.charts.filter((chart) => chart.timeline.axis === axis);
+    const charts = zoom.charts
+      .filter((chart) => chart.timeline.axis === axis)
+      .map((chart) => joinCharts(chart, zoom.later));
     this.levels = charts.map((chart) => ({ chart, track: trackOfChart(chart) }));
     this.stretches = zoom.events.filter((e) => e.seq.length > 0).map((e) => trackOfEvents(e, axis));
     /** The coarsest. */
@@ -97,11 +132,42 @@ export class Pyramid {
     return { chart, track: this.stretches.find(covers) ?? track };
   }
 
-  /** The stretch of the axis around an event. @param {number} seq @returns {[number, number]} */
-  around(seq) {
+  /** The finest track that holds an event. @param {number} seq */
+  holding(seq) {
     const holds = (/** @type {Track} */ own) =>
       own.firstSeq[0] <= seq && seq <= own.lastSeq[own.x.length - 1];
-    const { x, firstSeq } = this.stretches.find(holds) ?? this.levels[this.levels.length - 1].track;
+    const near = this.window?.pyramid;
+    const tracks = [...this.stretches, ...(near ? [...near.stretches, near.levels[0].track] : [])];
+    return tracks.find(holds) ?? this.levels[this.levels.length - 1].track;
+  }
+
+  /** Where an event is on the axis. Inside a summary, its time is an estimate. @param {number} seq */
+  placeOf(seq) {
+    if (this.chart.timeline.axis === "seq") return seq;
+    const { x, xEnd, firstSeq, lastSeq } = this.holding(seq);
+    const at = Math.max(0, lastAtOrBefore(firstSeq, seq));
+    const share = Math.min(
+      1,
+      Math.max(0, seq - firstSeq[at]) / Math.max(1, lastSeq[at] - firstSeq[at]),
+    );
+    return x[at] + (xEnd[at] - x[at]) * share || 0;
+  }
+
+  /** The same stretch of the run, on the axis of `other`.
+   * @param {Viewport} viewport @param {Pyramid} other */
+  translate(viewport, other) {
+    const { x, firstSeq, lastSeq, timeUs, events } = this.at(viewport).track;
+    const { from, to } = viewport;
+    const [first, last] = [lastAtOrBefore(x, from - 1) + 1, Math.max(0, lastAtOrBefore(x, to))];
+    if (viewport.axis === "time") return [firstSeq[first] ?? lastSeq[last], lastSeq[last]];
+    const place = (/** @type {number} */ at, /** @type {number} */ seq) =>
+      (events && timeUs[at]) ?? other.placeOf(seq);
+    return [place(first, from), place(last, to)];
+  }
+
+  /** The stretch of the axis around an event. @param {number} seq @returns {[number, number]} */
+  around(seq) {
+    const { x, firstSeq } = this.holding(seq);
     const at = Math.max(0, lastAtOrBefore(firstSeq, seq));
     return [x[Math.max(0, at - AROUND)] ?? 0, x[Math.min(x.length - 1, at + AROUND)] ?? 0];
   }

@@ -66,22 +66,6 @@ export function legend(entries) {
 export const theme = (name) =>
   getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
-/** @param {string[]} lines @param {number} x @param {number} y In the window. */
-export function showTip(lines, x, y) {
-  const tip = byId("tip");
-  tip.textContent = lines.join("\n");
-  tip.hidden = lines.length === 0;
-  tip.style.left = "0";
-  const { width, height } = tip.getBoundingClientRect();
-  const left = x + 16 + width < innerWidth ? x + 16 : x - 16 - width;
-  tip.style.left = `${Math.max(4, left)}px`;
-  tip.style.top = `${Math.max(4, Math.min(y + 16, innerHeight - height - 4))}px`;
-}
-
-export function hideTip() {
-  byId("tip").hidden = true;
-}
-
 /** Sizes a canvas for the screen, and clears it.
  * @param {HTMLCanvasElement} canvas @param {number} height */
 export function penOf(canvas, height) {
@@ -95,7 +79,7 @@ export function penOf(canvas, height) {
   return pen;
 }
 
-/** Draws once the canvas has a width, and again when that or the color scheme changes.
+/** Draws at `drawAllIn`, and again when the canvas's width or the color scheme changes.
  * @param {HTMLCanvasElement} canvas @param {() => void} draw */
 export function keepDrawn(canvas, draw) {
   let width = 0;
@@ -111,4 +95,31 @@ export function keepDrawn(canvas, draw) {
   });
   observer.observe(canvas);
   scheme.addEventListener("change", draw);
+  canvas.addEventListener("draw", () => {
+    width = canvas.clientWidth;
+    draw();
+  });
+}
+
+/** Draws new canvases at once, so that none is blank for a frame. @param {Element} element */
+export function drawAllIn(element) {
+  for (const canvas of element.querySelectorAll("canvas")) canvas.dispatchEvent(new Event("draw"));
+}
+
+/** A line to paste into a shell, with a button that copies it.
+ * @param {string} text @param {Record<string, string>} attributes */
+export function pasteLine(text, attributes = {}) {
+  const line = el("pre", { class: "line", tabindex: "0", ...attributes }, text);
+  const copy = button("Copy", async () => {
+    try {
+      await navigator.clipboard.writeText(text);
+      copy.textContent = "Copied";
+    } catch {
+      getSelection()?.selectAllChildren(line);
+      copy.textContent = "Press Ctrl+C";
+    }
+  });
+  copy.setAttribute("aria-live", "polite");
+  copy.addEventListener("blur", () => copy.replaceChildren("Copy"));
+  return el("div", { class: "paste" }, line, copy);
 }

@@ -39,17 +39,26 @@ export const roundSize = (bytes) =>
 export const exactSize = (bytes) =>
   bytes < 1024 ? size(bytes) : `${size(bytes)} (${count(bytes)} B)`;
 
+/** From here on, a time is written in hours and minutes too. */
+const LONG_US = 600e6;
+
 /** With enough decimals to tell apart times that differ by `stepUs`.
- * @param {number} timeUs @param {number} stepUs */
+ * @param {number} timeUs @param {number} stepUs @returns {string} */
 export function time(timeUs, stepUs = 1) {
+  if (timeUs >= LONG_US || stepUs >= 60e6) {
+    const whole = stepUs >= 1e6 ? Math.round(timeUs / 1e6) * 1e6 : timeUs;
+    const [hours, minutes, restUs] = [
+      Math.floor(whole / 3600e6),
+      Math.floor(whole / 60e6) % 60,
+      whole % 60e6,
+    ];
+    const rest = restUs > 0 && time(restUs, Math.min(stepUs, 1e6));
+    return (
+      [hours && `${count(hours)} h`, minutes && `${minutes} min`, rest].filter(Boolean).join(" ") ||
+      "0"
+    );
+  }
   const [unit, name] = Math.max(timeUs, stepUs) >= 1e6 ? [1e6, "s"] : [1e3, "ms"];
   const maximumFractionDigits = Math.max(0, Math.ceil(Math.log10(unit / stepUs)));
   return `${(timeUs / unit).toLocaleString("en-US", { maximumFractionDigits })} ${name}`;
-}
-
-/** @param {Frame} frame */
-export function frameText(frame) {
-  const name = frame.function ?? `${frame.module ?? "?"}+${hex(frame.offset ?? 0)}`;
-  const place = frame.file ? [frame.file, frame.line].filter(Boolean).join(":") : frame.module;
-  return place && frame.function ? `${name} (${place})` : name;
 }

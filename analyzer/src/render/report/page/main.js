@@ -1,10 +1,16 @@
 // Puts the page together, and switches between processes and pools.
 
+import { Sections, Switcher } from "./bar.js";
+import { choices, keepingPlace } from "./choices.js";
 import { embeddedIndex, freshIndex, Source } from "./data.js";
-import { byId, el, hideTip, note } from "./dom.js";
+import { button, byId, drawAllIn, el, note } from "./dom.js";
+import { Follower } from "./follow.js";
 import { sentence } from "./format.js";
-import { momentSection } from "./moment.js";
+import { ChosenMoment, momentSection } from "./moment.js";
+import { plainSection } from "./plain.js";
+import { residentSection } from "./resident.js";
 import {
+  byRank,
   findingsSection,
   processSection,
   replaySection,
@@ -12,137 +18,173 @@ import {
   trendSection,
 } from "./sections.js";
 import { timelineSection } from "./timeline.js";
+import { hideTip } from "./tip.js";
 
-/** @import { Choices } from "./timeline.js" */
-
-const FOLLOW_MS = 2000;
-const LINKS = {
-  timeline: "Chart",
-  moment: "Holders",
-  replay: "Settings",
-  trend: "Trend",
-  runs: "Runs",
-  process: "Recording",
-};
 const NO_ROOM = "This file had no room for this pool. `poolscope report --serve` shows every one.";
+/** Until the reader chooses something, the page moves to a process that is this many times larger. */
+const OVERTAKES = 1.5;
 
-/** @param {string} label @param {string[]} names @param {number} chosen @param {(index: number) => void} choose */
-function switcher(label, names, chosen, choose) {
-  if (names.length < 2) return null;
-  const list = el(
-    "select",
-    { id: `switch-${label.toLowerCase()}` },
-    ...names.map((name) => el("option", {}, name)),
-  );
-  list.selectedIndex = chosen;
-  list.addEventListener("change", () => choose(list.selectedIndex));
-  return el("label", {}, el("span", { class: "note" }, label), list);
-}
+/** @param {string} topic @param {string} text @returns {Finding} */
+const alarm = (topic, text) => ({ topic, text, line: null, is_alarm: true, run: null });
+
+/** @param {Run} run */
+const bulkOf = (run) => Math.max(run.peak_allocated_bytes ?? 0, run.peak_rss_bytes ?? 0);
 
 class Page {
-  /** @type {Choices} */
-  choices = { axis: "seq", log: null, samples: null, stretch: null, moment: null };
-  /** Counts calls of `show`, so that a slow answer cannot replace a later one. */
+  /** Counts the times that the reader changed the subject, so that a slow answer cannot replace a later one. */
   turn = 0;
-  follows = el("input", { type: "checkbox", id: "follow", checked: "" });
+  sections = new Sections();
+  processes = new Switcher("Process", (index) => this.open(this.readable[index]));
+  pools = new Switcher("Pool", (index) => this.open(this.run, this.run.pools[index]));
 
   /** @param {Index} index */
   constructor(index) {
     this.index = index;
     this.run = index.runs[0];
-    this.pool = index.first_pool;
+    this.source = new Source(index.is_served, -1, -1);
+    const isRunning = () => this.index.runs.some((run) => run.status === "running");
+    this.follower = index.is_served ? new Follower(() => this.refresh(), isRunning) : null;
+    byId("bar").append(
+      el("h1", {}, index.title),
+      this.processes.element,
+      this.pools.element,
+      this.follower?.element ?? "",
+      this.sections.element,
+    );
+  }
+
+  get readable() {
+    return byRank(this.index.runs.filter((run) => run.status !== "unreadable"));
   }
 
   /** Keeps to the pool of the same name, where the run has one. @param {Run} run */
-  open(run, pool = run.pools.indexOf(this.run.pools[this.pool])) {
-    [this.run, this.pool, this.choices.stretch] = [run, pool < 0 ? run.main_pool : pool, null];
-    return this.show();
+  open(run, pool = choices.subject.pool, section = choices.get("section")) {
+    const at = ["peak", "end"].find((name) => name === choices.get("at")) ?? null;
+    const own = run.pools.includes(pool) ? pool : (run.pools[run.main_pool] ?? null);
+    const zooms = [...choices.values.keys()].filter((name) => name.startsWith("zoom"));
+    const place = { ...Object.fromEntries(zooms.map((name) => [name, null])), at, section };
+    choices.set({ process: run.name, pool: own, ...place }, true);
+    return this.load();
   }
 
-  async show() {
+  /** Finds the process and the pool that the address names. Gives a finding for each that is not there. */
+  findSubject() {
+    const { runs, first_pool: firstPool } = this.index;
+    const [process, poolName] = [choices.get("process"), choices.get("pool")];
+    const [first, last] = [runs[0], runs.find((run) => run.number === this.run.number) ?? runs[0]];
+    const overtakes =
+      (first.is_failure && !last.is_failure) || bulkOf(first) > OVERTAKES * bulkOf(last);
+    const named = runs.find((run) => run.name === process);
+    this.run = named ?? (overtakes ? first : last);
+
+    const { name, number, pools, main_pool: mainPool } = this.run;
+    const namedPool = pools.indexOf(poolName ?? "");
+    const pool = namedPool >= 0 ? namedPool : this.run === first ? firstPool : mainPool;
+    choices.subject = pools[pool] ? { process: name, pool: pools[pool] } : { process: name };
+    if (this.source.which.run !== number || this.source.which.pool !== pool)
+      this.source = new Source(this.index.is_served, number, pool);
+    const lacked =
+      process && !named ? `process ${process}` : poolName && namedPool < 0 && `pool ${poolName}`;
+    const { problem } = this.run;
+    return [
+      lacked ? alarm("Address", `This report has no ${lacked}, so it shows another.`) : [],
+      problem ? alarm("Stale", `This is what was last read. ${sentence(problem)}`) : [],
+    ].flat();
+  }
+
+  /** Shows what the address names. */
+  async load() {
     const [turn, main] = [++this.turn, byId("report")];
-    const source = new Source(this.index.is_served, this.run.number, this.pool);
-    main.setAttribute("aria-busy", "true");
-    const [view, problem] = await source.view().then(
-      (found) => /** @type {const} */ ([found, NO_ROOM]),
-      (error) => /** @type {const} */ ([null, sentence(error.message)]),
-    );
+    main.ariaBusy = "true";
+    const notices = this.findSubject();
+    const view = await this.source
+      .view(this.run.revision)
+      .catch((error) => sentence(error.message));
+    const problem = typeof view === "string" ? view : view === null && NO_ROOM;
+    if (problem) notices.push(alarm("Missing", problem));
+    const draw = await this.prepare(typeof view === "string" ? null : view, notices);
     if (turn !== this.turn) return;
-
-    const [focus, scroll] = [document.activeElement?.id, scrollY];
-    const findings = view?.findings ?? [
-      { topic: "Missing", text: problem, line: null, is_alarm: true },
-    ];
-    const moment = view && momentSection(view, source, this.choices);
-    const open = (/** @type {Run} */ run) => this.open(run).then(() => scrollTo(0, 0));
-    const { overview, outliers } = this.index;
-    const parts = [
-      findingsSection([overview ?? [], findings, outliers ?? []].flat(), view),
-      view && moment && timelineSection(view, source, this.choices, moment.pick),
-      moment?.element,
-      view && replaySection(view),
-      view && trendSection(view),
-      runsSection(this.index, this.run, open),
-      view && processSection(view),
-      note(`Made by poolscope ${this.index.version}.`),
-    ];
-    hideTip();
-    main.replaceChildren(...parts.flatMap((part) => part ?? []));
-    this.showBar();
-    if (focus) document.getElementById(focus)?.focus({ preventScroll: true });
-    scrollTo(0, scroll);
-    // Two frames: the canvases learn their width in the first, and are drawn in the second.
-    requestAnimationFrame(() =>
-      requestAnimationFrame(() => turn === this.turn && main.setAttribute("aria-busy", "false")),
-    );
+    draw();
+    this.sections.goToChosen();
+    main.ariaBusy = "false";
   }
 
-  showBar() {
-    const readable = this.index.runs.filter((run) => run.status !== "unreadable");
-    const runs = readable.sort((a, b) => (a.rank ?? -1) - (b.rank ?? -1) || a.number - b.number);
+  /** Shows what is new, with every choice kept. False if the reader was in the way. */
+  async refresh() {
+    const [turn, index] = [this.turn, await freshIndex()];
+    const isInTheWay = () =>
+      turn !== this.turn || byId("report").ariaBusy === "true" || this.follower?.hindrance;
+    if (isInTheWay()) return false;
+    if (JSON.stringify(index) === this.drawnIndex) return true;
+    this.index = index;
+    const notices = this.findSubject();
+    const view = await this.source.view(this.run.revision);
+    const at = choices.get("at");
+    const draw = await this.prepare(view, notices);
+    if (isInTheWay() || at !== choices.get("at") || ChosenMoment.awaited > 0) return false;
+    draw();
+    return true;
+  }
+
+  /** Fetches the chosen moment, and gives a function that draws the page at once.
+   * @param {View | null} view @param {Finding[]} notices */
+  async prepare(view, notices) {
+    const { index, run, source } = this;
+    const [chosen, at] = [new ChosenMoment(view?.moments ?? [], source), choices.get("at")];
+    if (at && chosen.shown) await chosen.load(at);
+    const open = (/** @type {Run} */ other) => this.open(other, choices.subject.pool, null);
+    const linkTo = (/** @type {number} */ number) => {
+      const other = index.runs.find((own) => own.number === number && own !== run);
+      return other ? button("Show it", () => open(other), { class: "link" }) : null;
+    };
+    return () => {
+      const findings = [
+        notices,
+        index.overview ?? [],
+        index.unseen,
+        index.growth.filter((finding) => finding.run !== run.number),
+        view?.findings ?? [],
+        index.outliers ?? [],
+      ];
+      const whole = view && residentSection(view);
+      const ofPool = [
+        view && timelineSection(view, chosen),
+        momentSection(chosen, view?.churn ?? []),
+      ];
+      const parts = [
+        findingsSection(findings.flat(), view, linkTo),
+        ...(view?.pool_leads ? [...ofPool, whole] : [whole, ...ofPool]),
+        ...(view?.sections.map(plainSection) ?? []),
+        view && replaySection(view),
+        view && trendSection(view),
+        runsSection(index, run, open),
+        view && processSection(view),
+        note(`Made by poolscope ${index.version}.`),
+      ];
+      const main = byId("report");
+      keepingPlace(main, () => {
+        main.replaceChildren(...parts.flatMap((part) => part ?? []));
+        drawAllIn(main);
+      });
+      hideTip();
+      this.updateBar();
+      this.drawnIndex = view && JSON.stringify(index);
+    };
+  }
+
+  updateBar() {
     const name = (/** @type {Run} */ run) =>
       `${run.rank === null ? "" : `rank ${run.rank} · `}${run.status} · ${run.name}`;
-    const links = Object.entries(LINKS).filter(([id]) => document.getElementById(id));
-    const parts = [
-      el("h1", {}, this.index.title),
-      switcher("Process", runs.map(name), runs.indexOf(this.run), (index) =>
-        this.open(runs[index]),
-      ),
-      switcher("Pool", this.run.pools, this.pool, (index) => this.open(this.run, index)),
-      this.isLive ? el("label", {}, this.follows, "Follow") : null,
-      el(
-        "nav",
-        { "aria-label": "Sections" },
-        ...links.map(([id, text]) => el("a", { href: `#${id}` }, text)),
-      ),
-    ];
-    byId("bar").replaceChildren(...parts.flatMap((part) => part ?? []));
-  }
-
-  get isLive() {
-    return this.index.is_served && this.run.status === "running";
-  }
-
-  /** Shows a running job anew every few seconds, but not while the reader is looking closely. */
-  async follow() {
-    const started = performance.now();
-    const isBusy = () =>
-      !byId("tip").hidden ||
-      this.choices.stretch ||
-      document.activeElement?.matches("main input, select");
-    if (this.isLive && this.follows.checked && !isBusy() && !document.hidden) {
-      const index = await freshIndex().catch(() => null);
-      if (index) {
-        this.index = index;
-        this.run = index.runs.find((run) => run.number === this.run.number) ?? index.runs[0];
-        await this.show();
-      } else this.follows.checked = false;
-    }
-    // The server shares the machine with the job, so it rests longer than it worked.
-    setTimeout(() => this.follow(), Math.max(FOLLOW_MS, 3 * (performance.now() - started)));
+    this.processes.offer(this.readable.map(name), this.readable.indexOf(this.run));
+    this.pools.offer(this.run.pools, this.source.which.pool);
+    this.sections.update();
   }
 }
 
+choices.read();
 const page = new Page(await embeddedIndex());
-await page.show();
-if (page.index.is_served) setTimeout(() => page.follow(), FOLLOW_MS);
+addEventListener("hashchange", () => {
+  choices.read();
+  page.load();
+});
+await page.load();

@@ -2,15 +2,8 @@
 
 import { el, theme } from "./dom.js";
 import { capitalized, count, exactSize, size, time } from "./format.js";
-import {
-  drawLandmarks,
-  drawLine,
-  highestOf,
-  LANE_HEIGHT,
-  lanesOf,
-  readLandmarks,
-  readLines,
-} from "./lines.js";
+import { drawLandmarks, LANE_HEIGHT, lanesOf, readLandmarks } from "./landmarks.js";
+import { drawLine, highestOf, isDense, readLines } from "./lines.js";
 import { lastAtOrBefore } from "./viewport.js";
 
 /** @import { Curve, Pyramid, Track } from "./detail.js" */
@@ -33,10 +26,17 @@ const entriesInView = (track, viewport) => [
   lastAtOrBefore(track.x, viewport.to) + 1,
 ];
 
-/** @param {Chart} chart @param {Track} track @param {Viewport} viewport @returns {[number, number][] | null} */
+/** @param {Track} track @param {Viewport} viewport @param {"allocated" | "reserved"} name */
+export const highestIn = (track, viewport, name) =>
+  track[name].most
+    .slice(...entriesInView(track, viewport))
+    .reduce((/** @type {number} */ most, bytes) => Math.max(most, bytes ?? 0), 0);
+
+/** @param {Chart} chart @param {Track} track @param {Viewport} viewport */
 function dotsInView(chart, track, viewport) {
   const isInView = (/** @type {[number, number]} */ [x]) => viewport.from <= x && x <= viewport.to;
-  if (!track.events) return chart.requests.dots?.filter(isInView) ?? null;
+  if (!track.events)
+    return (chart.parts ?? [chart]).flatMap((part) => part.requests.dots ?? []).filter(isInView);
   const [first, end] = entriesInView(track, viewport);
   /** @type {[number, number][]} */
   const dots = [];
@@ -72,7 +72,9 @@ function drawDensity(pen, plot, { timeline, requests: { density } }, scale) {
   const cellSpan = ((timeline.to - timeline.from + 1) * CELL_COLUMNS) / timeline.columns;
   const cellOf = (/** @type {number} */ x) =>
     Math.max(0, Math.floor((x - timeline.from) / cellSpan));
-  const [first, last] = [cellOf(plot.viewport.from), cellOf(plot.viewport.to)];
+  const first = cellOf(plot.viewport.from);
+  const last = Math.min(cellOf(plot.viewport.to), counts.length / rows - 1);
+  if (last < first) return;
   const joined = Math.ceil((last - first + 1) / plot.width);
   const fullest = counts.reduce((a, b) => Math.max(a, b), 1) * joined;
   const shades = new ImageData(Math.ceil((last - first + 1) / joined), rows);
@@ -108,8 +110,8 @@ function tinted(shades, color) {
 
 /** Steps, of which each pixel column keeps the lowest and the highest.
  * @param {Pen} pen @param {Plot} plot @param {Track} track @param {Scale} scale
- * @param {"allocated" | "reserved"} name */
-function drawCurve(pen, plot, track, scale, name) {
+ * @param {"allocated" | "reserved"} name @param {string} color */
+export function drawCurve(pen, plot, track, scale, name, color = name) {
   const [curve, [first, end]] = [track[name], entriesInView(track, plot.viewport)];
   /** @type {{x: number, end: number, least: number, most: number, last: number}[]} */
   const columns = [];
@@ -151,7 +153,7 @@ function drawCurve(pen, plot, track, scale, name) {
   const area = new Path2D(line);
   area.lineTo(plot.left + plot.width, scale(0));
   area.lineTo(columns[0].x, scale(0));
-  pen.fillStyle = pen.strokeStyle = theme(name);
+  pen.fillStyle = pen.strokeStyle = theme(color);
   [pen.globalAlpha, pen.lineWidth, pen.lineJoin] = [name === "reserved" ? 0.08 : 0.2, 1.4, "round"];
   pen.fill(area);
   pen.globalAlpha *= 2;
@@ -233,7 +235,10 @@ export function capacityOf({ capacity_bytes: capacity, slices }) {
 export function pairedChart(viewport, pyramid, look) {
   const lanes = lanesOf(pyramid.levels[pyramid.levels.length - 1].chart.landmarks);
   const top = lanes.length * LANE_HEIGHT;
-  const samples = () => (look.samples ? pyramid.chart.samples : []);
+  const samples = () => {
+    const { samples: near } = pyramid.at(viewport).chart;
+    return look.samples ? (near.some(isDense) ? near : pyramid.chart.samples) : [];
+  };
   const capacity = capacityOf(pyramid.chart);
   return {
     name: "Request sizes above, and the pool's allocated and reserved totals below",
@@ -243,20 +248,26 @@ export function pairedChart(viewport, pyramid, look) {
       const zero = Math.round(top + (plot.bottom - top) * 0.54);
       const dots = dotsInView(chart, track, viewport);
       const [smallest, largest] = chart.request_range_bytes ?? [1, 1024];
+      const dense = track.events
+        ? []
+        : (chart.parts ?? [chart]).filter((own) => own.requests.density);
       const biggest =
-        dots?.length && !look.log ? dots.reduce((most, dot) => Math.max(most, dot[1]), 0) : largest;
+        dots.length > 0 && dense.length === 0 && !look.log
+          ? dots.reduce((most, dot) => Math.max(most, dot[1]), 0)
+          : largest;
       const above = plot.sizeAxis(pen, zero, top + 18, biggest, look.log ? smallest : undefined);
 
-      const [first, end] = entriesInView(track, viewport);
-      let highest = Math.max(highestOf(samples(), viewport), capacity ?? 0);
-      for (let at = first; at < end; at++) {
-        highest = Math.max(highest, track.allocated.most[at] ?? 0, track.reserved.most[at] ?? 0);
-      }
+      const highest = Math.max(
+        highestOf(samples(), viewport),
+        capacity ?? 0,
+        highestIn(track, viewport, "allocated"),
+        highestIn(track, viewport, "reserved"),
+      );
       const below = plot.sizeAxis(pen, zero, plot.bottom - 12, highest);
 
       plot.clipped(pen, () => {
-        if (dots) drawDots(pen, plot, dots, above);
-        else drawDensity(pen, plot, chart, above);
+        drawDots(pen, plot, dots, above);
+        for (const part of dense) drawDensity(pen, plot, part, above);
         drawCurve(pen, plot, track, below, "reserved");
         drawCurve(pen, plot, track, below, "allocated");
         for (const line of samples()) drawLine(pen, plot, line, below, SAMPLE_STYLE);
@@ -284,7 +295,7 @@ export function pairedChart(viewport, pyramid, look) {
       return [
         ...readEntry(track, at, viewport),
         ...(failure && !isTold ? [`Nearby, a request for ${exactSize(failure)} failed`] : []),
-        ...readLines(samples(), x),
+        ...readLines(samples(), track.x[at], viewport),
         ...readLandmarks(chart.landmarks, track.events ? track.x[at] : x, reach),
       ];
     },

@@ -1,7 +1,8 @@
 // What all charts share: a canvas with axes, and zoom, pan and readout by pointer and keyboard.
 
-import { el, hideTip, keepDrawn, penOf, showTip, theme } from "./dom.js";
+import { el, keepDrawn, penOf, theme } from "./dom.js";
 import { roundSize } from "./format.js";
+import { hideTipOf, showTip } from "./tip.js";
 
 /** @import { Viewport } from "./viewport.js" */
 /** @typedef {CanvasRenderingContext2D} Pen */
@@ -66,7 +67,9 @@ export class Plot {
   draw() {
     this.width = Math.max(1, this.canvas.clientWidth - this.left - 10);
     const pen = penOf(this.canvas, this.content.height);
-    const longest = pen.measureText(this.viewport.label(this.viewport.to)).width;
+    const longest = pen.measureText(
+      this.viewport.label(this.viewport.to, Math.max(1, this.viewport.span / 100)),
+    ).width;
     pen.textAlign = "center";
     for (const { x, label } of this.viewport.ticks(this.width / Math.max(90, longest + 30))) {
       const half = pen.measureText(label).width / 2;
@@ -82,8 +85,19 @@ export class Plot {
     pen.fillText(this.viewport.title || title, this.left + this.width / 2, this.bottom + 30);
     pen.fillRect(this.left, this.bottom, this.width, 1);
     this.content.draw(pen, this);
+    this.drawMoment(pen);
     [this.backdrop.width, this.backdrop.height] = [this.canvas.width, this.canvas.height];
     this.backdrop.getContext("2d")?.drawImage(this.canvas, 0, 0);
+  }
+
+  /** Marks the moment whose holders are shown. @param {Pen} pen */
+  drawMoment(pen) {
+    const { moment, from, to } = this.viewport;
+    if (!moment || moment.x < from || moment.x > to) return;
+    const at = this.pixel(moment.x);
+    pen.fillStyle = theme("pending");
+    pen.fillRect(at - 0.75, 0, 1.5, this.bottom);
+    pen.fill(new Path2D(`M${at} ${this.bottom - 9}l6 9h-12z`));
   }
 
   drawCursor() {
@@ -157,6 +171,7 @@ export class Plot {
     viewport.point(x);
     const [at, box] = [viewport.cursor ?? x, this.canvas.getBoundingClientRect()];
     showTip(
+      this.canvas,
       content.read(at, viewport.span / this.width),
       box.left + this.pixel(at),
       pointerY ?? box.top + 30,
@@ -168,7 +183,7 @@ export class Plot {
     const leave = () => {
       this.drag = null;
       viewport.point(null);
-      hideTip();
+      hideTipOf(canvas);
     };
     canvas.addEventListener("pointerdown", (event) => {
       canvas.setPointerCapture(event.pointerId);
@@ -220,6 +235,7 @@ export class Plot {
     else if (event.key === "+" || event.key === "=") viewport.zoom(0.5, x);
     else if (event.key === "-") viewport.zoom(2, x);
     else if (event.key === "0") viewport.reset();
+    else if (event.key === "Escape") return viewport.point(null);
     else if (event.key === "Enter") this.content.pick?.(x);
     else return;
     event.preventDefault();

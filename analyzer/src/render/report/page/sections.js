@@ -1,9 +1,10 @@
 // The sections made of words and tables. Each is null where the trace cannot fill it.
 
-import { button, el, note, section, withCode } from "./dom.js";
+import { fold } from "./choices.js";
+import { button, el, note, pasteLine, section, withCode } from "./dom.js";
 import { capitalized, count, counted, sentence, size, time } from "./format.js";
+import { siteCell } from "./holders.js";
 import { flattens, lineChart } from "./lines.js";
-import { siteCell } from "./moment.js";
 import { table } from "./table.js";
 import { Viewport } from "./viewport.js";
 
@@ -19,11 +20,12 @@ const factList = (facts) =>
     ...facts.flatMap(([name, value]) => [el("dt", {}, `${name}`), el("dd", {}, `${value}`)]),
   );
 
-/** @param {Finding[]} findings @param {View | null} view */
-export function findingsSection(findings, view) {
-  const entries = findings.flatMap(({ topic, text, line, is_alarm }) => [
+/** @param {Finding[]} findings @param {View | null} view
+ * @param {(run: number) => Node | null} linkTo A link to another process. */
+export function findingsSection(findings, view, linkTo) {
+  const entries = findings.flatMap(({ topic, text, line, is_alarm, run }) => [
     el("dt", is_alarm ? { class: "alarm" } : {}, topic),
-    el("dd", {}, ...withCode(text), line && el("pre", { class: "line" }, line)),
+    el("dd", {}, ...withCode(text), " ", run !== null && linkTo(run), line && pasteLine(line)),
   ]);
   const account = view?.why_text;
   return section(
@@ -31,12 +33,9 @@ export function findingsSection(findings, view) {
     "Findings",
     el("dl", {}, ...entries),
     account &&
-      el(
-        "details",
-        {},
-        el("summary", {}, ...withCode("The full account, as `poolscope why` gives it")),
+      fold("why", withCode("The full account, as `poolscope why` gives it"), () => [
         el("pre", { tabindex: "0" }, account),
-      ),
+      ]),
     ...(view?.omissions ?? []).map((omission) => note(omission)),
   );
 }
@@ -107,7 +106,7 @@ export function replaySection({ replay }) {
 }
 
 /** @param {View} view */
-export function trendSection({ trend, trend_figures: figures }) {
+export function trendSection({ trend, trend_calls: calls, trend_figures: figures }) {
   if (!trend || (trend.verdict === "INSUFFICIENT_EVIDENCE" && trend.series.rows.length < 10))
     return null;
   const facts = (figures ?? "")
@@ -134,29 +133,38 @@ export function trendSection({ trend, trend_figures: figures }) {
   if (trend.verdict !== "POSSIBLE_ALLOCATOR_RETENTION" && flattens(lines[2], highest)) lines.pop();
   const viewport = new Viewport("seq", 0, rows.length - 1, `${capitalized(point)}, counted from 0`);
   const heading = (/** @type {number} */ index) => `${capitalized(point)} ${rows[index].label}`;
+  const grownCell = (/** @type {SiteTrend} */ site) =>
+    siteCell("growth", site, calls, trend.rows.indexOf(site), () =>
+      site.stacks > 1
+        ? `Of its ${count(site.stacks)} stacks, this one grew the most:`
+        : "Its one stack:",
+    );
   const verdict = capitalized(trend.verdict.toLowerCase().replaceAll("_", " "));
   return section(
     "trend",
     "Trend",
     el("p", {}, el("b", {}, `${verdict}. `), trend.reason),
-    rows.length > 0 && lineChart(viewport, lines, null, heading),
+    rows.length > 0 && lineChart(viewport.keepAs("zoom.trend"), () => lines, null, heading),
     ...trend.advice.map((advice) => el("p", {}, ...withCode(advice))),
-    facts.length > 0 &&
-      el("details", {}, el("summary", {}, "The figures behind the verdict"), factList(facts)),
+    facts.length > 0 && fold("trend", ["The figures behind the verdict"], () => [factList(facts)]),
     ...trend.remarks.map((remark) => note(sentence(remark))),
-    table("growth", "Call sites that grew", trend.sites, [
+    table("growth", "Call sites that grew", trend.rows, [
+      { name: "Course", value: (site) => site.course },
       { name: "Growth", kind: "bytes", value: (site) => site.bytes },
       { name: "± Error", kind: "bytes", value: (site) => site.error_bytes },
-      { name: "Call site", kind: "long", value: (site) => site.name, show: siteCell },
+      { name: "Holds", kind: "bytes", value: (site) => site.held_bytes },
+      { name: "Call site", kind: "long", value: (site) => site.name, show: grownCell },
     ]),
   );
 }
 
+/** @param {Run[]} runs */
+export const byRank = (runs) =>
+  runs.toSorted((a, b) => (a.rank ?? -1) - (b.rank ?? -1) || a.number - b.number);
+
 /** @param {Index} index @param {Run} current @param {(run: Run) => void} open */
 export function runsSection(index, current, open) {
-  const runs = index.runs.toSorted(
-    (a, b) => (a.rank ?? -1) - (b.rank ?? -1) || a.number - b.number,
-  );
+  const runs = byRank(index.runs);
   const keys = [...new Set(runs.flatMap((run) => run.labels.map(([key]) => key)))].slice(0, 32);
   const link = (/** @type {Run} */ run) =>
     run === current || run.status === "unreadable"
@@ -165,10 +173,18 @@ export function runsSection(index, current, open) {
   const remarks = (/** @type {Run} */ run) =>
     [
       run.is_outlier && "outlier",
+      run.is_growing && "growing",
+      run.has_unseen && "not all was seen",
       run.lost_events !== 0 && run.status !== "unreadable" && "events lost",
     ]
       .filter(Boolean)
       .join(", ");
+  const search = (/** @type {string} */ wanted) => (/** @type {Run} */ run) =>
+    [run.name, run.status, run.error_type, run.command, ...run.labels.flat()]
+      .join("\n")
+      .toLowerCase()
+      .includes(wanted);
+  const about = [index.title];
   return section(
     "runs",
     "Runs",
@@ -186,6 +202,7 @@ export function runsSection(index, current, open) {
         { name: "Status", value: (run) => run.status },
         { name: "Error", value: (run) => run.error_type },
         { name: "Failed phase", value: (run) => run.failed_phase },
+        { name: "Peak RSS", kind: "bytes", value: (run) => run.peak_rss_bytes },
         { name: "Pool", value: (run) => run.pools[run.main_pool] ?? null },
         { name: "Peak allocated", kind: "bytes", value: (run) => run.peak_allocated_bytes },
         { name: "Peak active", kind: "bytes", value: (run) => run.peak_active_bytes },
@@ -193,13 +210,7 @@ export function runsSection(index, current, open) {
         { name: "Note", value: remarks },
         { name: "Command", kind: "long", value: (run) => run.command },
       ],
-      runs.length > 1
-        ? {
-            current,
-            search: (run) =>
-              [run.name, run.status, run.error_type, run.command, ...run.labels.flat()].join("\n"),
-          }
-        : {},
+      runs.length > 1 ? { current, search, about } : { about },
     ),
     index.omitted_runs > 0 &&
       note(`${count(index.omitted_runs)} more did not fit; \`poolscope summary\` lists them all.`),
@@ -226,7 +237,7 @@ export function processSection({ summary, command, pool }) {
   return section(
     "process",
     "The recording",
-    command && el("pre", { class: "line", id: "command" }, command),
+    command && pasteLine(command, { id: "command" }),
     factList(known),
     table("pools", "Pools", summary.pools, [
       { name: "Pool", value: (own) => own.name },

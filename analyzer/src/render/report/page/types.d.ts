@@ -8,6 +8,7 @@ interface Finding {
   text: string;
   line: string | null;
   is_alarm: boolean;
+  run: Maybe;
 }
 
 interface Index {
@@ -18,6 +19,8 @@ interface Index {
   first_pool: number;
   omitted_runs: number;
   overview: Finding | null;
+  unseen: Finding[];
+  growth: Finding[];
   outliers: Finding | null;
 }
 
@@ -29,34 +32,101 @@ interface Run {
   status: string;
   error_type: string | null;
   failed_phase: string | null;
+  revision: number;
+  problem: string | null;
+  is_failure: boolean;
   is_outlier: boolean;
+  is_growing: boolean;
+  has_unseen: boolean;
   pools: string[];
   main_pool: number;
   peak_allocated_bytes: Maybe;
   peak_active_bytes: Maybe;
   peak_reserved_bytes: Maybe;
+  peak_rss_bytes: Maybe;
   lost_events: Maybe;
   command: string;
 }
 
 interface View extends Zoom {
   findings: Finding[];
+  sections: PlainSection[];
   command: string;
   why_text: string | null;
   trend_figures: string | null;
   summary: Summary;
   pool: string | null;
-  lines: LineChart | null;
   stacked: Stacked | null;
   moments: MomentView[];
+  resident: { chart: ResidentChart; peak: ResidentMoment; end: ResidentMoment } | null;
+  pool_leads: boolean;
   replay: Comparison | null;
   trend: Trend | null;
+  trend_calls: Calls | null;
+  churn: Churn[];
   omissions: string[];
+}
+
+interface PlainSection {
+  id: string;
+  link: string;
+  title: string;
+  parts: (
+    | { kind: "text" | "note" | "paste"; text: string }
+    | PlainTable
+    | PlainChart
+    | PlainLines
+  )[];
+}
+interface PlainChart {
+  kind: "stacked";
+  title: string;
+  axis: Axis;
+  xs: number[];
+  bands: [string, number[]][];
+}
+interface PlainLines {
+  kind: "lines";
+  title: string;
+  lines: Line[];
+}
+interface PlainTable {
+  kind: "table";
+  id: string;
+  title: string;
+  columns: [string, "bytes" | "count" | "share" | "word" | "long"][];
+  rows: (string | number | null)[][];
+}
+
+interface ResidentChart {
+  timeline: Timeline;
+  x: number[];
+  is_estimate: boolean[];
+  bands: { part: string; bytes: number[] }[];
+  rss: Line | null;
+  limit: Line | null;
+  peak: [number, number];
+  landmarks: Landmarks;
+}
+interface ResidentMoment {
+  calls: Calls;
+  nearness: string;
+  top: {
+    at: { description: string };
+    time_us: number;
+    rss_bytes: number;
+    estimated_bytes: number;
+    sites: (Site & { parts: string[]; untouched_bytes: number })[];
+    other_sites: number;
+    other_bytes: number;
+    remarks: string[];
+  };
 }
 
 interface Summary {
   path: string;
   status: string;
+  oom_killed: boolean;
   events: Maybe;
   duration_us: Maybe;
   host: string | null;
@@ -93,7 +163,9 @@ interface Phase {
 
 interface Zoom {
   charts: Chart[];
+  later: Chart[];
   events: Events[];
+  lines: LineChart | null;
 }
 interface Timeline {
   axis: Axis;
@@ -117,7 +189,9 @@ interface Line {
 }
 interface LineChart {
   timeline: Timeline;
+  points: number;
   lines: Line[];
+  omitted_series: number;
   landmarks: Landmarks;
 }
 interface Density {
@@ -139,6 +213,8 @@ interface Chart {
   landmarks: Landmarks;
   samples: Line[];
   capacity_bytes: Maybe;
+  /** The page adds this to a chart that it has joined from several. */
+  parts?: Chart[];
 }
 
 interface Landmarks {
@@ -165,28 +241,43 @@ interface Stacked {
   seq: number[];
   time_us: Maybe[];
   sites: [string, number[]][];
+  other_bytes: number[] | null;
   estimated: boolean;
-}
-interface Frame {
-  function: string | null;
-  file: string | null;
-  line: Maybe;
-  module?: string;
-  offset?: number;
 }
 interface Site {
   name: string;
   bytes: number;
   blocks: number;
   error_bytes: Maybe;
-  frames: Frame[];
+  stacks: number;
 }
 
-interface MomentView {
+/** The numbers are indexes into `frames`, each of which is a short and a full name. */
+interface Calls {
+  frames: [string, string][];
+  rows: { paths: Path[]; other_paths: number; frames: number[] }[];
+}
+interface Path {
+  amount: number;
+  stacks: number;
+  calls: number[];
+  own: Maybe;
+  frames: number[];
+  truncated: boolean;
+}
+
+interface MomentView extends Holders {
+  at: string;
   name: string;
+  time_us: Maybe;
   is_failure: boolean;
   blocks: Blocks;
+  pin_sites: string[][];
   map: OwnedMap | null;
+}
+
+interface Holders {
+  calls: Calls | null;
   flame: { calls: [number, string, number][] } | null;
   top: {
     by: string;
@@ -215,7 +306,15 @@ interface Blocks {
   distribution: SizeRange[];
   free_blocks: BlockRow[] | null;
   remarks: string[];
-  pins: { address: number; idle_bytes: number; live_bytes: number; blocks: BlockRow[] }[] | null;
+  pins: Pin[] | null;
+}
+
+interface Pin {
+  address: number;
+  idle_bytes: number;
+  live_bytes: number;
+  live_blocks: number;
+  blocks: BlockRow[];
 }
 
 interface Part {
@@ -242,7 +341,6 @@ interface SizeRange {
 interface BlockRow {
   address: number;
   size_bytes: number;
-  site: Frame | null;
   segment_bytes: Maybe;
   part: number;
 }
@@ -282,10 +380,36 @@ interface Comparison {
   results: Trial[];
 }
 
+interface Churn {
+  sort: "allocations" | "temporary";
+  total: number;
+  estimated: boolean;
+  is_partial: boolean;
+  rows: ChurnRow[];
+  other_rows: number;
+  calls: Calls;
+  flame: Holders["flame"];
+}
+interface ChurnRow {
+  name: string;
+  allocations: number;
+  temporary: Maybe;
+  allocations_error: Maybe;
+  temporary_error: Maybe;
+  replaced: number;
+  allocated_bytes: number;
+  never_freed: number;
+  lifetimes: { up_to_us?: number; up_to_events?: number; blocks: number }[];
+}
+
+interface SiteTrend extends Site {
+  course: string;
+  held_bytes: number;
+}
 interface Trend {
   verdict: string;
   reason: string;
-  sites: Site[];
+  rows: SiteTrend[];
   advice: string[];
   remarks: string[];
   series: {

@@ -1,8 +1,14 @@
 // The stretch of the x axis that linked charts show, and the place that they point at.
 
+import { choices } from "./choices.js";
 import { count, time } from "./format.js";
 
 const LEAST_SPAN = 8;
+/** The round steps of a clock, between those of seconds and those of days. */
+const CLOCK_STEPS_US = [
+  15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10_800, 21_600, 43_200,
+].map((seconds) => seconds * 1e6);
+const DAY_US = 86_400e6;
 
 export class Viewport extends EventTarget {
   /** @param {Axis} axis @param {number} least @param {number} most */
@@ -14,6 +20,8 @@ export class Viewport extends EventTarget {
     this.most = this.to = Math.max(most, least + 1);
     /** @type {number | null} */
     this.cursor = null;
+    /** The moment whose holders are shown. @type {{x: number} | null} */
+    this.moment = null;
   }
 
   get span() {
@@ -26,10 +34,27 @@ export class Viewport extends EventTarget {
 
   /** @param {number} from @param {number} to */
   show(from, to) {
-    const span = Math.min(Math.max(to - from, LEAST_SPAN), this.most - this.least);
-    this.from = Math.max(this.least, Math.min((from + to - span) / 2, this.most - span));
+    const span = Math.min(Math.max(Math.round(to - from), LEAST_SPAN), this.most - this.least);
+    const start = Math.round((from + to - span) / 2);
+    this.from = Math.max(this.least, Math.min(start, this.most - span));
     this.to = this.from + span;
     this.dispatchEvent(new Event("move"));
+  }
+
+  /** Shows the stretch that the address gives under `name`, and keeps it there as it changes.
+   * @param {string} name */
+  keepAs(name) {
+    const [from, to] = (choices.get(name) ?? "").split("..").map(Number);
+    if (from < to) this.show(from, to);
+    this.addEventListener("move", () => {
+      choices.set({ [name]: this.isZoomed ? `${this.from}..${this.to}` : null });
+    });
+    return this;
+  }
+
+  /** The stretch as the server is asked for it. */
+  get question() {
+    return { axis: this.axis, from: this.from, to: this.to };
   }
 
   reset() {
@@ -43,7 +68,8 @@ export class Viewport extends EventTarget {
 
   /** @param {number} share Of the span. */
   pan(share) {
-    this.show(this.from + this.span * share, this.to + this.span * share);
+    const step = Math.round(this.span * share);
+    this.show(this.from + step, this.to + step);
   }
 
   /** @param {number | null} x */
@@ -61,7 +87,10 @@ export class Viewport extends EventTarget {
   ticks(wanted) {
     const rough = Math.max(1, this.span / wanted);
     const power = 10 ** Math.floor(Math.log10(rough));
-    const step = power * ([1, 2, 5].find((factor) => power * factor >= rough) ?? 10);
+    const step =
+      this.axis === "time" && rough > 10e6
+        ? (CLOCK_STEPS_US.find((own) => own >= rough) ?? Math.ceil(rough / DAY_US) * DAY_US)
+        : power * ([1, 2, 5].find((factor) => power * factor >= rough) ?? 10);
     const first = Math.ceil(this.from / step);
     const length = Math.max(0, Math.floor(this.to / step) - first + 1);
     const places = Array.from({ length }, (_, index) => (first + index) * step);
@@ -69,13 +98,13 @@ export class Viewport extends EventTarget {
   }
 }
 
-/** The index of the last of the rising `xs` that is at most `x`, or -1.
- * @param {ArrayLike<number>} xs @param {number} x */
-export function lastAtOrBefore(xs, x) {
-  let [low, high] = [0, xs.length];
+/** The index of the last of the rising `items` that is at most `x`, or -1.
+ * @template Item @param {Item[]} items @param {number} x @param {(item: Item) => number} placeOf */
+export function lastAtOrBefore(items, x, placeOf = Number) {
+  let [low, high] = [0, items.length];
   while (low < high) {
     const middle = (low + high) >> 1;
-    if (xs[middle] <= x) low = middle + 1;
+    if (placeOf(items[middle]) <= x) low = middle + 1;
     else high = middle;
   }
   return low - 1;

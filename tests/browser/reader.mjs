@@ -113,8 +113,8 @@ export class Reader {
     return this.page.$eval(selector, (canvas) => canvas.toDataURL());
   }
 
-  /** The separate patches of a canvas in which `least` pixels side by side have this color. Gives
-   * the place of the middle of each one's top, in the window. */
+  /** The separate patches of a canvas in which `least` pixels side by side have this color, and
+   * are more than half opaque. Gives the place of the middle of each one's top, in the window. */
   spotsOf(selector, color, least) {
     const find = (canvas, [color, least]) => {
       const { data, width } = canvas
@@ -123,7 +123,7 @@ export class Reader {
       const [box, spots] = [canvas.getBoundingClientRect(), []];
       for (let [at, run] = [0, 0]; at < data.length / 4; at++) {
         const isLike = (part, index) => Math.abs(data[4 * at + index] - part) < 6;
-        if (color.every(isLike) && data[4 * at + 3] > 100) {
+        if (color.every(isLike) && data[4 * at + 3] > 140) {
           run++;
           continue;
         }

@@ -88,6 +88,8 @@ pub enum RegionKind {
     SharedMemory,
     /// The recorder's own code, spool and tables.
     Recorder,
+    /// The part of a module from which stacks are unwound.
+    UnwindTables,
 }
 
 /// Some of a region's pages: from its start, pairs of a number to skip and a number to take.

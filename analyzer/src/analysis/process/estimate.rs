@@ -7,9 +7,10 @@ use poolscope_schema::chunk::ChunkDecoder;
 use poolscope_schema::fact::{Description, HighWater, Pages, RegionKind};
 use poolscope_schema::{Columns, Shape};
 
+use super::book::Layer;
 use super::censuses::Taken;
 use super::join::{Between, join};
-use super::ledger::{Layer, Ledger};
+use super::ledger::Ledger;
 use super::tally::{Amounts, Owner, Tally, shares};
 use crate::analysis::moment::first_seq_after;
 use crate::trace::Trace;

@@ -1,9 +1,10 @@
 //! Joins the pages of a census with what the pools held, and gives each byte one owner.
 
 use foldhash::HashSet;
+use poolscope_schema::Columns;
 use poolscope_schema::fact::{Pages, Region, RegionKind};
 
-use super::ledger::{Layer, Placed, Role};
+use super::book::{Layer, Placed, Role};
 use super::parts::Part;
 use super::sheet::{Presence, Sheet, Stretch};
 use super::tally::{Amounts, Owner, Tally, shares};
@@ -25,6 +26,7 @@ pub(super) fn join(trace: &Trace, layers: &[Layer], pages: &Pages, between: &Bet
         sheet: Sheet::new(pages, between.later),
         tally: Tally::default(),
         is_outside: trace.meta().is_from_outside(),
+        has_stacks: trace.has(Columns::STACK),
         has_arenas: heap.is_none_or(|heap| heap.is_glibc),
         spare_heap: if heap.is_some_and(|heap| heap.role == Role::Heap) {
             Owner::Idle
@@ -63,6 +65,7 @@ struct Join<'a> {
     tally: Tally,
     /// No recorder was inside the process, so its memory is known only by mapping.
     is_outside: bool,
+    has_stacks: bool,
     has_arenas: bool,
     /// Who has the heap's pages that no block does.
     spare_heap: Owner,
@@ -91,7 +94,9 @@ impl Join<'_> {
             |block, stretch| {
                 let part = match stretch.region.map(|region| region.kind) {
                     _ if rules.role != Role::Mappings => Part::Live,
-                    Some(RegionKind::File | RegionKind::Module) => Part::Files,
+                    Some(RegionKind::File | RegionKind::Module | RegionKind::UnwindTables) => {
+                        Part::Files
+                    }
                     _ => Part::Mapped,
                 };
                 let amounts =
@@ -153,6 +158,11 @@ impl Join<'_> {
             RegionKind::MainStack | RegionKind::ThreadStack => {
                 Owner::Region { kind, name: String::new() }
             }
+            // A program reads these only to throw an exception, and the recorder for every stack.
+            RegionKind::UnwindTables if self.has_stacks => {
+                Owner::Region { kind: RegionKind::Recorder, name: String::new() }
+            }
+            RegionKind::UnwindTables => Owner::Region { kind: RegionKind::Module, name },
             _ => Owner::Region { kind, name },
         }
     }

@@ -1,321 +1,19 @@
 //! What the host's pools hold at many sequence ids, found in one pass over the events.
-//!
-//! Only blocks that can have a page to themselves are kept with their addresses. The heap's small
-//! blocks share their pages with their neighbours, so they are taken to be resident, and summed.
-//! So are a light heap's samples, each of which stands for blocks at addresses that are not known.
 
-use std::collections::BTreeMap;
-use std::ops::Range;
+use std::convert::Infallible;
 
-use foldhash::HashMap;
-use poolscope_schema::chunk::ChunkDecoder;
-use poolscope_schema::fact::{Allocator, Contents, Sampling};
-use poolscope_schema::note::{Basis, Pool, StackMode};
-use poolscope_schema::{Batch, Columns, Kind, PoolId, StackId};
-
+use super::book::{Book, Layer, Role, Rules};
+use super::changes::Changes;
 use crate::analysis::reach::Reach;
-use crate::analysis::state::sum;
+use crate::scan::{Scratch, map_in_order};
 use crate::trace::{Piece, Trace};
 
-const SMALL_BYTES: u64 = 8 << 10;
-/// From this size on, a block is likely to have a mapping to itself.
-const MAPPED_BYTES: u64 = 128 << 10;
-/// glibc keeps a word in front of each block, which is no more idle than the block is.
-const GLIBC_HEADER_BYTES: u64 = 8;
-
-/// In the order in which pools claim a byte: the innermost first.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Role {
-    Tensors,
-    /// A pool that the program reports itself. Its addresses need not be real ones.
-    Own,
-    Heap,
-    Mappings,
-    /// A heap whose record ended when tensors appeared. Its blocks may have been freed since.
-    FormerHeap,
-    HeapMappings,
-}
-
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Placed {
-    pub address: u64,
-    pub bytes: u64,
-    pub seq: u64,
-    pub stack: Option<StackId>,
-}
-
-impl Placed {
-    pub fn range(&self) -> Range<u64> {
-        self.address..self.address.saturating_add(self.bytes)
-    }
-}
-
-/// Some blocks of one stack.
-#[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Sum {
-    pub bytes: f64,
-    pub blocks: f64,
-    /// Where stacks are sampled: the bytes and the blocks without a stack that these stand for.
-    pub other_bytes: f64,
-    pub other_blocks: f64,
-    pub variance: f64,
-}
-
-impl Sum {
-    pub fn add(&mut self, more: Sum, times: f64) {
-        self.bytes += more.bytes * times;
-        self.blocks += more.blocks * times;
-        self.other_bytes += more.other_bytes * times;
-        self.other_blocks += more.other_blocks * times;
-        self.variance += more.variance * times;
-    }
-}
-
-/// How one pool's blocks are counted.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Rules {
-    pub pool: PoolId,
-    pub role: Role,
-    pub is_glibc: bool,
-    interval_bytes: Option<u64>,
-    light: Option<Sampling>,
-}
-
-impl Rules {
-    fn of(trace: &Trace, pool: &Pool) -> Option<Rules> {
-        let description = trace.meta().description(pool.id);
-        let role = match description.contents {
-            _ if description.is_on_device() => return None,
-            Contents::Tensors => Role::Tensors,
-            Contents::Heap if pool.basis == Basis::UntilTensors => Role::FormerHeap,
-            Contents::Heap => Role::Heap,
-            Contents::Mappings => Role::Mappings,
-            Contents::HeapMappings => Role::HeapMappings,
-            _ => Role::Own,
-        };
-        let interval_bytes = match pool.stacks {
-            StackMode::Sampled { interval_bytes } => Some(interval_bytes),
-            StackMode::Off | StackMode::All => None,
-        };
-        Some(Rules {
-            pool: pool.id,
-            role,
-            is_glibc: description.allocator == Allocator::Glibc,
-            interval_bytes,
-            light: description.sampling(),
-        })
-    }
-
-    pub fn is_heap(&self) -> bool {
-        matches!(self.role, Role::Heap | Role::FormerHeap)
-    }
-
-    pub fn is_small(&self, block_bytes: u64) -> bool {
-        self.is_heap() && block_bytes < SMALL_BYTES
-    }
-
-    /// What the event of a block that is only summed stands for.
-    fn weigh_loose(&self, size_bytes: u64, block_bytes: u64) -> Sum {
-        let Some(light) = self.light else { return self.weigh(block_bytes) };
-        let (blocks, variance) =
-            (light.blocks(size_bytes, block_bytes), light.variance(size_bytes, block_bytes));
-        let bytes = block_bytes as f64 + blocks * self.header_bytes() as f64;
-        Sum { bytes, blocks, variance, ..Sum::default() }
-    }
-
-    fn is_loose(&self, size_bytes: u64, block_bytes: u64) -> bool {
-        self.is_small(block_bytes) || self.light.is_some_and(|own| !own.is_certain(size_bytes))
-    }
-
-    /// How many blocks an event stands for.
-    fn blocks(&self, size_bytes: u64, block_bytes: u64) -> i64 {
-        self.light.map_or(1, |own| own.blocks(size_bytes, block_bytes).round().min(1e12) as i64)
-    }
-
-    pub fn header_bytes(&self) -> u64 {
-        if self.is_glibc { GLIBC_HEADER_BYTES } else { 0 }
-    }
-
-    /// One block that has a stack. Drawn with probability `1 - exp(-x)`, it stands for
-    /// `1 / (exp(x) - 1)` others.
-    pub fn weigh(&self, block_bytes: u64) -> Sum {
-        let drawn = |interval: u64| 1.0 / (block_bytes.max(1) as f64 / interval as f64).exp_m1();
-        let (others, bytes) = (
-            self.interval_bytes.map_or(0.0, drawn),
-            block_bytes as f64 + self.header_bytes() as f64,
-        );
-        let variance = bytes * bytes * others * (others + 1.0);
-        Sum { bytes, blocks: 1.0, other_bytes: bytes * others, other_blocks: others, variance }
-    }
-}
-
-/// What one pool holds at one sequence id.
-#[derive(Debug, Clone)]
-pub(super) struct Layer {
-    pub rules: Rules,
-    /// By address.
-    pub placed: Vec<Placed>,
-    /// The blocks that have a stack and no address.
-    pub sums: Vec<(StackId, Sum)>,
-    /// All the blocks that are not placed, with their headers.
-    pub loose_bytes: u64,
-    /// How much of that may be in large blocks: inherited ones, or those that a budget summed.
-    pub unknown_bytes: u64,
-    /// Where this pool's blocks have ever been, if they are tensors.
-    pub trodden: Vec<Range<u64>>,
-}
-
-struct Book {
-    rules: Rules,
-    allocated_bytes: u64,
-    blocks: i64,
-    unknown_bytes: u64,
-    placed: HashMap<u64, Placed>,
-    small: HashMap<u64, StackId>,
-    sums: HashMap<StackId, Sum>,
-    trodden: BTreeMap<u64, u64>,
-}
-
-impl Book {
-    fn new(rules: Rules, allocated_bytes: u64) -> Book {
-        let (placed, small, sums, trodden) = Default::default();
-        Book {
-            rules,
-            allocated_bytes,
-            blocks: 0,
-            unknown_bytes: allocated_bytes,
-            placed,
-            small,
-            sums,
-            trodden,
-        }
-    }
-
-    fn allocate(&mut self, block: Placed, size_bytes: u64) {
-        let rules = self.rules;
-        self.blocks = self.blocks.saturating_add(rules.blocks(size_bytes, block.bytes));
-        if block.address == 0 {
-            return;
-        }
-        if !rules.is_loose(size_bytes, block.bytes) {
-            self.placed.insert(block.address, block);
-            if rules.role == Role::Tensors {
-                self.tread(block.range());
-            }
-            return;
-        }
-        if size_bytes >= MAPPED_BYTES {
-            self.unknown_bytes = self.unknown_bytes.saturating_add(block.bytes);
-        }
-        if let Some(stack) = block.stack {
-            self.small.insert(block.address, stack);
-            self.sums
-                .entry(stack)
-                .or_default()
-                .add(rules.weigh_loose(size_bytes, block.bytes), 1.0);
-        }
-    }
-
-    fn free(&mut self, address: u64, size_bytes: u64, bytes: u64) {
-        let rules = self.rules;
-        self.blocks = self.blocks.saturating_sub(rules.blocks(size_bytes, bytes));
-        let is_unknown = match rules.is_loose(size_bytes, bytes) {
-            false => self.placed.remove(&address).is_none(),
-            true => {
-                if let Some(stack) = self.small.remove(&address) {
-                    self.sums
-                        .entry(stack)
-                        .or_default()
-                        .add(rules.weigh_loose(size_bytes, bytes), -1.0);
-                }
-                size_bytes >= MAPPED_BYTES
-            }
-        };
-        if is_unknown {
-            self.unknown_bytes = self.unknown_bytes.saturating_sub(bytes);
-        }
-    }
-
-    fn tread(&mut self, Range { mut start, mut end }: Range<u64>) {
-        while let Some((&from, &to)) =
-            self.trodden.range(..=end).next_back().filter(|own| *own.1 >= start)
-        {
-            self.trodden.remove(&from);
-            (start, end) = (start.min(from), end.max(to));
-        }
-        self.trodden.insert(start, end);
-    }
-
-    /// Starts afresh at `seq`, where a budget took the events before it. `piece` is the outline there.
-    fn restore(&mut self, trace: &Trace, piece: &Piece, seq: u64) {
-        let pool = self.rules.pool;
-        let totals = trace.summary(piece).pool(pool).map(|own| own.closing);
-        *self =
-            Book::new(self.rules, totals.map_or(self.allocated_bytes, |own| own.allocated_bytes));
-        let Some(checkpoint) =
-            trace.checkpoints().iter().find(|own| (own.pool, own.seq) == (pool, seq))
-        else {
-            return;
-        };
-        let live = trace.checkpoint(checkpoint);
-        self.unknown_bytes = 0;
-        for block in live.blocks() {
-            let seq = block.seq.unwrap_or(0);
-            self.allocate(
-                Placed {
-                    address: block.address,
-                    bytes: block.block_bytes,
-                    seq,
-                    stack: block.stack,
-                },
-                block.size_bytes,
-            );
-        }
-        for total in live.sites() {
-            let mean_bytes = total.block_bytes / total.blocks.max(1);
-            self.blocks = self.blocks.saturating_add_unsigned(total.blocks).min(i64::MAX / 2);
-            if !self.rules.is_small(mean_bytes) {
-                self.unknown_bytes = self.unknown_bytes.saturating_add(total.block_bytes);
-            }
-            if let Some(stack) = total.stack {
-                self.sums
-                    .entry(stack)
-                    .or_default()
-                    .add(self.rules.weigh(mean_bytes), total.blocks as f64);
-            }
-        }
-        if seq < piece.seqs.end {
-            let listed = live.blocks().map(|block| block.block_bytes);
-            self.allocated_bytes =
-                sum(listed.chain(live.sites().iter().map(|total| total.block_bytes)));
-        }
-    }
-
-    fn layer(&self) -> Layer {
-        let mut placed: Vec<Placed> = self.placed.values().copied().collect();
-        placed.sort_unstable_by_key(|block| block.address);
-        let loose_blocks = (self.blocks.max(0) as u64).saturating_sub(placed.len() as u64);
-        let loose_bytes =
-            self.allocated_bytes.saturating_sub(sum(placed.iter().map(|own| own.bytes)));
-        Layer {
-            rules: self.rules,
-            placed,
-            sums: self
-                .sums
-                .iter()
-                .filter(|own| own.1.blocks > 0.5)
-                .map(|(&stack, &sum)| (stack, sum))
-                .collect(),
-            loose_bytes: loose_bytes
-                .saturating_add(loose_blocks.saturating_mul(self.rules.header_bytes())),
-            unknown_bytes: self.unknown_bytes.min(loose_bytes),
-            trodden: self.trodden.iter().map(|(&start, &end)| start..end).collect(),
-        }
-    }
-}
+/// More would only wait for the ledger.
+const MOST_WORKERS: usize = 4;
 
 /// The pools just before one sequence id.
 pub(super) struct Ledger {
+    /// Innermost first.
     books: Vec<Book>,
     /// Where a light heap takes over from an exact one. Only one of them counts at a time.
     turn_seq: Option<u64>,
@@ -323,91 +21,66 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
+    fn new(trace: &Trace) -> Ledger {
+        let open = |pool| Some(Book::new(Rules::of(trace, pool)?, pool.opening.allocated_bytes));
+        let mut books: Vec<Book> = trace.meta().all_pools().filter_map(open).collect();
+        let has_former = books.iter().any(|book| book.rules.role == Role::FormerHeap);
+        let light = books.iter().find(|book| has_former && book.rules.is_light());
+        let turn_seq = light.map(|book| Reach::of(trace, book.rules.pool).seqs.start);
+        books.sort_by_key(|book| book.rules.role);
+        Ledger { books, turn_seq, seq: 0 }
+    }
+
     /// Shows `visit` the ledger at each of the rising `seqs`, with that one's index.
     pub fn walk(trace: &Trace, seqs: &[u64], mut visit: impl FnMut(usize, &Ledger)) {
-        let books = trace.meta().all_pools().filter_map(|pool| {
-            Some(Book::new(Rules::of(trace, pool)?, pool.opening.allocated_bytes))
-        });
-        let books: Vec<Book> = books.collect();
-        let has_former = books.iter().any(|book| book.rules.role == Role::FormerHeap);
-        let light = books.iter().find(|book| has_former && book.rules.light.is_some());
-        let turn_seq = light.map(|book| Reach::of(trace, book.rules.pool).seqs.start);
-        let mut ledger = Ledger { books, turn_seq, seq: 0 };
+        let mut ledger = Ledger::new(trace);
+        let rules: Vec<Rules> = ledger.books.iter().map(|book| book.rules).collect();
         let mut visit = |index: usize, ledger: &mut Ledger| {
             ledger.seq = seqs[index];
             visit(index, ledger)
         };
-        ledger.books.sort_by_key(|book| book.rules.role);
-        let (mut stops, mut decoder) =
-            (seqs.iter().copied().enumerate().peekable(), ChunkDecoder::default());
-        for piece in trace.pieces() {
+        let last_seq = seqs.last().copied().unwrap_or(0);
+        let pieces =
+            &trace.pieces()[..trace.pieces().partition_point(|own| own.seqs.start < last_seq)];
+        let (mut stops, mut coming) = (seqs.iter().copied().enumerate().peekable(), pieces.iter());
+        let find = |piece: &Piece, scratch: &mut Scratch, changes: &mut Changes| {
+            changes.find(trace, piece, &rules, seqs, &mut scratch.decoder)
+        };
+        let Ok(()) = map_in_order(pieces, MOST_WORKERS, find, |changes| {
+            let Some(piece) = coming.next() else { return Ok::<(), Infallible>(()) };
             while let Some((index, _)) = stops.next_if(|stop| stop.1 <= piece.seqs.start) {
                 visit(index, &mut ledger);
             }
-            if stops.peek().is_none() {
-                return;
+            for &(book, allocated_bytes) in &changes.openings {
+                ledger.books[book].allocated_bytes = allocated_bytes;
             }
-            let summary = trace.summary(piece);
-            let mut has_host_events = false;
-            for book in &mut ledger.books {
-                if let Some(own) = summary.pool(book.rules.pool) {
-                    (book.allocated_bytes, has_host_events) = (own.opening.allocated_bytes, true);
-                }
-            }
-            let wanted = has_host_events
-                .then(|| trace.batch(piece, Columns::ADDRESS | Columns::STACK, &mut decoder));
-            let (batch, mut from) = (wanted.flatten(), 0);
+            let mut left = changes.list.iter().peekable();
             loop {
                 let stop = stops.next_if(|stop| stop.1 < piece.seqs.end);
                 let seq = stop.map_or(piece.seqs.end, |stop| stop.1);
-                if let Some(batch) = batch {
-                    let to = batch.index_of(seq).max(from);
-                    ledger.apply(batch, std::mem::replace(&mut from, to)..to);
-                } else if piece.is_outline {
+                while let Some(change) = left.next_if(|change| change.block.seq < seq) {
+                    ledger.books[change.book].apply(&change.shape, change.block);
+                }
+                if piece.is_outline {
                     ledger.books.iter_mut().for_each(|book| book.restore(trace, piece, seq));
                 }
-                let Some((index, _)) = stop else { break };
+                let Some((index, _)) = stop else { return Ok(()) };
                 visit(index, &mut ledger);
             }
-        }
+        });
         stops.for_each(|(index, _)| visit(index, &mut ledger));
-    }
-
-    fn apply(&mut self, batch: &Batch, indexes: Range<usize>) {
-        let book_of = |pool| self.books.iter().position(|book| book.rules.pool == pool);
-        let books: Vec<Option<usize>> =
-            batch.shapes().iter().map(|shape| book_of(shape.pool)).collect();
-        let mut stacks = batch.stack.cursor();
-        for index in indexes {
-            let code = usize::from(batch.codes()[index]);
-            let Some(book) = books[code].map(|book| &mut self.books[book]) else { continue };
-            let (shape, address) =
-                (&batch.shapes()[code], batch.addresses().get(index).copied().unwrap_or(0));
-            book.allocated_bytes = book.allocated_bytes.wrapping_add(shape.allocated_change());
-            match shape.kind {
-                Kind::Allocate => {
-                    let stack = stacks.at(index).map(|id| StackId(id as u32));
-                    book.allocate(
-                        Placed { address, bytes: shape.block_bytes, seq: batch.seq(index), stack },
-                        shape.size_bytes,
-                    );
-                }
-                Kind::Free => book.free(address, shape.size_bytes, shape.block_bytes),
-                _ => {}
-            }
-        }
     }
 
     /// About how much work [`Ledger::layers`] and a join with them are.
     pub fn entries(&self) -> usize {
-        self.books.iter().map(|book| book.placed.len() + book.sums.len()).sum()
+        self.books.iter().map(Book::entries).sum()
     }
 
     /// Innermost first.
     pub fn layers(&self) -> Vec<Layer> {
         let counts = |book: &&Book| match self.turn_seq {
             Some(turn_seq) if self.seq > turn_seq => book.rules.role != Role::FormerHeap,
-            Some(_) => book.rules.light.is_none(),
+            Some(_) => !book.rules.is_light(),
             None => true,
         };
         self.books.iter().filter(counts).map(Book::layer).collect()

@@ -4,7 +4,9 @@
 //! the same sequence id. Joining the two gives each resident byte to the innermost pool that holds it.
 
 mod account;
+mod book;
 mod censuses;
+mod changes;
 mod estimate;
 mod footprint;
 pub mod heap;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use poolscope_schema::fact::RegionKind;
 use poolscope_schema::{PoolId, StackId};
 
-use super::ledger::Sum;
+use super::book::Sum;
 use super::parts::{Part, Parts};
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]

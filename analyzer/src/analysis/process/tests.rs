@@ -11,8 +11,9 @@ use poolscope_schema::{
     Body, Event, Fact, FactNote, Kind, Note, PoolId, Shape, StackId, Totals, TraceWriter,
 };
 
-use super::{Account, Footprint, Stacked, history, run_peak};
+use super::{Account, Footprint, Point, Stacked, history, run_peak};
 use crate::analysis::moment::Moment;
+use crate::scan::testing::Random;
 use crate::trace::Trace;
 
 const PAGE: u64 = 4096;
@@ -30,7 +31,11 @@ struct Made {
 
 impl Made {
     fn new() -> Made {
-        let mut writer = TraceWriter::new(Vec::new()).with_chunk_events(7);
+        Made::with_chunk_events(7)
+    }
+
+    fn with_chunk_events(events: usize) -> Made {
+        let mut writer = TraceWriter::new(Vec::new()).with_chunk_events(events);
         let mut note = |body| writer.note(&Note::at(0, body)).unwrap();
         note(Body::Process(Box::default()));
         for (id, name) in (0..).zip(POOLS) {
@@ -120,16 +125,14 @@ fn bytes_of(account: &Account, name: &str) -> u64 {
 #[test]
 fn each_resident_byte_goes_to_the_innermost_pool_that_holds_it() {
     for seed in 1..20u64 {
-        let mut state = seed;
-        let mut random = |below: u64| {
-            state = state
-                .wrapping_mul(6_364_136_223_846_793_005)
-                .wrapping_add(1_442_695_040_888_963_407);
-            (state >> 33) % below
-        };
+        let mut numbers = Random(seed);
+        let mut random = |bound: u64| numbers.below(bound);
         // In units of 1 KiB, each pool's live blocks by their start.
-        let (mut made, mut live, mut expected) =
-            (Made::new(), [(); 3].map(|()| BTreeMap::new()), Vec::new());
+        let (mut made, mut live, mut expected) = (
+            Made::with_chunk_events(seed.pow(2) as usize),
+            [(); 3].map(|()| BTreeMap::new()),
+            Vec::new(),
+        );
         for _ in 0..4 {
             for _ in 0..40 {
                 let (pool, start, units) = (random(3) as u8, 1 + random(1900), 8 + random(90));
@@ -174,6 +177,38 @@ fn each_resident_byte_goes_to_the_innermost_pool_that_holds_it() {
             let shown: u64 = stacked.holders.iter().map(|own| own.1[index]).sum();
             assert_eq!(shown + stacked.other_bytes[index], account.rss_bytes);
         }
+    }
+}
+
+/// A chunk of one event has no pair to strike out, so the ledger then applies every event.
+#[test]
+fn blocks_that_come_and_go_between_two_stops_change_no_account() {
+    let accounts = |seed: u64, chunk_events: usize| {
+        let (mut random, mut made) = (Random(seed), Made::with_chunk_events(chunk_events));
+        let mut live = BTreeMap::new();
+        for _ in 0..600 {
+            let (pool, address) = (random.below(3) as u8, (1 + random.below(12)) * 64 * KIB);
+            match live.remove(&(pool, address)) {
+                Some(bytes) => made.event(pool, Kind::Free, address, bytes),
+                None => {
+                    let bytes = KIB << random.below(6);
+                    live.insert((pool, address), bytes);
+                    made.event(pool, Kind::Allocate, address, bytes);
+                }
+            }
+            if random.one_in(90) {
+                made.census(0..220, |_| ());
+            }
+        }
+        let trace = made.trace();
+        let points = history(&trace);
+        let at = |point: &Point| Account::at(&trace, &Moment::TimeUs(point.time_us)).unwrap();
+        (points.iter().map(at).collect::<Vec<_>>(), points)
+    };
+    for seed in 0..12 {
+        let plain = accounts(seed, 1);
+        assert!(!plain.1.is_empty());
+        assert_eq!(accounts(seed, 40 + 50 * seed as usize), plain, "seed {seed}");
     }
 }
 

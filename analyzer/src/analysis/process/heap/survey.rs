@@ -8,10 +8,11 @@ use poolscope_schema::fact::{Pages, RegionKind};
 use poolscope_schema::{Columns, PoolId};
 
 use super::PageMap;
+use crate::analysis::process::book::Placed;
 use crate::analysis::process::censuses::{Taken, high_water};
 use crate::analysis::process::estimate;
 use crate::analysis::process::join::{Between, join};
-use crate::analysis::process::ledger::{Ledger, Placed};
+use crate::analysis::process::ledger::Ledger;
 use crate::analysis::process::parts::Part;
 use crate::analysis::process::tally::{Owner, Tally};
 use crate::analysis::state::sum;

@@ -224,6 +224,18 @@ fn a_budget_keeps_the_peak_s_census_and_its_holders() {
     assert_near(&row(&top, "spike")["bytes"], 32 * MIB, 2 * MIB);
 }
 
+/// Node's executable has over 2 MiB of these tables.
+#[test]
+fn the_tables_that_stacks_are_unwound_from_count_as_the_recorder_s() {
+    let Some(node) = installed("node") else { return };
+    let files_bytes = |options: &str| {
+        let scratch = Scratch::default();
+        scratch.record(options, &node, &["-e", "0"]).exits(0);
+        account(&scratch, "run --at end")["parts"]["files_bytes"].clone()
+    };
+    assert_near(&files_bytes("--stacks all"), number(&files_bytes("--stacks off")), MIB);
+}
+
 #[test]
 fn a_static_program_is_counted_by_mapping() {
     let (scratch, program) =

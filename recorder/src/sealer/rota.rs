@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use poolscope_schema::Fact;
 use poolscope_schema::fact::{Cause, HeapUse, Unseen};
 
-use super::census::{Count, Counted, ModuleSizes};
+use super::census::{Count, Counted, ModuleFiles};
 use super::job::Job;
 use super::resident::{Need, QUICK_LOOK_US};
 use crate::spool::{Counter, SpoolDir};
@@ -35,7 +35,7 @@ pub struct Rota {
     /// The highest peak RSS of the process images that have ended.
     ended_peak_bytes: u64,
     under_way: Option<UnderWay>,
-    sizes: ModuleSizes,
+    files: ModuleFiles,
 }
 
 struct UnderWay {
@@ -47,14 +47,14 @@ struct UnderWay {
 
 impl Rota {
     pub fn new() -> Rota {
-        let (earned_until, sizes) = (Instant::now(), ModuleSizes::default());
+        let (earned_until, files) = (Instant::now(), ModuleFiles::default());
         Rota {
             balance_us: OPENING_US,
             earned_until,
             largest_bytes: 0,
             ended_peak_bytes: 0,
             under_way: None,
-            sizes,
+            files,
         }
     }
 
@@ -142,7 +142,7 @@ impl Rota {
         let job = &jobs[index];
         let has_relatives =
             jobs.iter().any(|other| job.was_forked_from(other) || other.was_forked_from(job));
-        match Count::begin(job.watch().pid, has_relatives || job.was_forked(), &mut self.sizes) {
+        match Count::begin(job.watch().pid, has_relatives || job.was_forked(), &mut self.files) {
             Ok(count) => {
                 let spool_path = job.spool_path().to_owned();
                 self.under_way = Some(UnderWay { spool_path, need, count, cpu_us: 0 });

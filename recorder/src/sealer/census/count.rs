@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use poolscope_schema::fact::{Census, PageRuns, Pages, Region, RegionKind, Sharing};
 
-use super::layout::{self, Area, ModuleSizes};
+use super::layout::{self, Area};
+use super::module_files::ModuleFiles;
 use super::pagemap::Method;
 use super::runs::Runs;
 use crate::sys::{self, PageRun, Status};
@@ -45,11 +46,11 @@ fn status(pid: u64) -> io::Result<Status> {
 
 impl Count {
     /// A process `has_relatives` if it was forked from another that still runs, or the reverse.
-    pub fn begin(pid: u64, has_relatives: bool, sizes: &mut ModuleSizes) -> io::Result<Count> {
+    pub fn begin(pid: u64, has_relatives: bool, files: &mut ModuleFiles) -> io::Result<Count> {
         let (began, before) = (Instant::now(), status(pid)?);
         let method = Method::best(&File::open(format!("/proc/{pid}/pagemap"))?, has_relatives);
         let areas =
-            layout::areas(&String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/maps"))?), sizes);
+            layout::areas(&String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/maps"))?), files);
         let (resident, swapped) = Default::default();
         let unread = worth_reading(&areas, method, before.rss_bytes);
         Ok(Count {
@@ -121,7 +122,10 @@ impl Count {
         let Range { start, end } = area.range;
         let page_runs = |runs: &Runs| {
             // No block lies in these, so it is enough to know how many pages they have.
-            if matches!(area.kind, RegionKind::Module | RegionKind::Recorder) {
+            if matches!(
+                area.kind,
+                RegionKind::Module | RegionKind::UnwindTables | RegionKind::Recorder
+            ) {
                 let bytes: u64 = runs.of(index).map(|run| run.end - run.start).sum();
                 return PageRuns::new(
                     start,

@@ -1,13 +1,11 @@
 //! Cuts a process's address space into regions of one kind each, from `/proc/PID/maps`.
 
-use std::collections::{HashMap, HashSet};
-use std::fs::File;
-use std::io::Read;
+use std::collections::HashSet;
 use std::ops::Range;
 
 use poolscope_schema::fact::RegionKind;
 
-use crate::sys;
+use super::module_files::{ModuleFile, ModuleFiles};
 
 /// glibc's heaps for threads begin at multiples of this, and reserve this much.
 const ARENA_BYTES: u64 = 64 << 20;
@@ -69,41 +67,8 @@ impl<'a> Line<'a> {
     }
 }
 
-/// How much address space each module takes, by its path. `maps` does not say where a module's
-/// zeroed variables end, because the kernel joins them with any anonymous memory that follows.
-#[derive(Default)]
-pub struct ModuleSizes(HashMap<String, Option<u64>>);
-
-impl ModuleSizes {
-    fn of(&mut self, path: &str) -> Option<u64> {
-        if !self.0.contains_key(path) {
-            self.0.insert(path.to_owned(), loaded_bytes(path));
-        }
-        self.0[path]
-    }
-}
-
-/// From the first page of a 64-bit ELF file's loaded segments to the end of the last.
-fn loaded_bytes(path: &str) -> Option<u64> {
-    const HEADER_BYTES: usize = 56;
-    let mut start = Vec::new();
-    std::fs::metadata(path).ok().filter(|found| found.is_file())?;
-    File::open(path).ok()?.take(4096).read_to_end(&mut start).ok()?;
-    start.starts_with(b"\x7fELF\x02").then_some(())?;
-    let word = |bytes: &[u8], at: usize| Some(u64::from_ne_bytes(*bytes.get(at..)?.first_chunk()?));
-    let count = u16::from_ne_bytes(*start.get(56..)?.first_chunk()?);
-    let headers = start.get(word(&start, 32)? as usize..)?.chunks_exact(HEADER_BYTES);
-    let loaded =
-        headers.take(count.into()).filter(|own| own.starts_with(&libc::PT_LOAD.to_ne_bytes()));
-    let ranges =
-        loaded.filter_map(|own| Some(word(own, 16)?..word(own, 16)?.checked_add(word(own, 40)?)?));
-    let all = ranges.reduce(|all, one| all.start.min(one.start)..all.end.max(one.end))?;
-    let page = sys::page_bytes();
-    Some(all.end.checked_next_multiple_of(page)? - all.start / page * page)
-}
-
 /// The areas that can have resident pages, by address.
-pub fn areas(maps: &str, sizes: &mut ModuleSizes) -> Vec<Area> {
+pub fn areas(maps: &str, files: &mut ModuleFiles) -> Vec<Area> {
     let mut lines: Vec<Line> = maps.lines().filter_map(Line::parse).collect();
     lines.retain(|line| !line.is_outside_rss());
     let runnable = lines.iter().filter(|line| line.access.ends_with("xp") && !line.name.is_empty());
@@ -112,6 +77,7 @@ pub fn areas(maps: &str, sizes: &mut ModuleSizes) -> Vec<Area> {
     let mut areas: Vec<Area> = Vec::new();
     // The latest module's name, where it ends, and whether it is the recorder's.
     let mut module = ("", 0, false);
+    let mut unwind_tables = 0..0;
     for (index, line) in lines.iter().enumerate() {
         let is_accessible = !line.is_reservation();
         let mut add = |range: Range<u64>, kind, name: &str| {
@@ -136,8 +102,10 @@ pub fn areas(maps: &str, sizes: &mut ModuleSizes) -> Vec<Area> {
         };
         let is_module = modules.contains(line.name) && (line.is_file() || line.name == "[vdso]");
         if is_module && (module.0 != line.name || line.range.start >= module.1) {
-            let bytes = sizes.of(line.name).unwrap_or(0);
-            module = (line.name, line.range.start.saturating_add(bytes), line.is_recorder());
+            let ModuleFile { bytes, unwind_tables: tables } = files.of(line.name);
+            let address = |offset: u64| line.range.start.saturating_add(offset);
+            module = (line.name, address(bytes), line.is_recorder());
+            unwind_tables = address(tables.start)..address(tables.end);
         }
         let mut range = line.range.clone();
         if !line.is_file() && line.access.starts_with("rw") && range.start < module.1 {
@@ -155,6 +123,12 @@ pub fn areas(maps: &str, sizes: &mut ModuleSizes) -> Vec<Area> {
         } else {
             kind_of(line, before, after)
         };
+        let tables = unwind_tables.start.max(range.start)..unwind_tables.end.min(range.end);
+        if kind == RegionKind::Module && !tables.is_empty() {
+            add(range.start..tables.start, kind, line.name);
+            range.start = tables.end;
+            add(tables, RegionKind::UnwindTables, line.name);
+        }
         add(range, kind, if kind == RegionKind::Recorder { "" } else { line.name });
     }
     areas
@@ -209,13 +183,16 @@ a002000-a003000 rw-s 0 00:05 3   /dev/nvidia0
 a003000-a004000 rw-s 0 08:01 4   /run/spool-1-host/host-app-7.spool
 a004000-a005000 -w-p 0 00:00 0
 b000000-b001000 rw-p 0 00:00 0   [stack]";
-        let mut sizes = ModuleSizes([("/opt/my app".to_owned(), Some(0x5000))].into());
-        let found = areas(maps, &mut sizes).into_iter().filter(|area| area.is_accessible);
+        let file = ModuleFile { bytes: 0x5000, unwind_tables: 0x1000..0x2000 };
+        let mut files = ModuleFiles([("/opt/my app".to_owned(), file)].into());
+        let found = areas(maps, &mut files).into_iter().filter(|area| area.is_accessible);
         use RegionKind::*;
         assert_eq!(
             found.map(|area| (area.range.start, area.kind)).collect::<Vec<_>>(),
             [
                 (0x1000, Module),
+                (0x2000, UnwindTables),
+                (0x3000, Module),
                 (0x4000, StaticData),
                 (0x6000, Anonymous),
                 (0x10000, Break),

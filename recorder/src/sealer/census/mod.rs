@@ -3,8 +3,9 @@
 
 mod count;
 mod layout;
+mod module_files;
 mod pagemap;
 mod runs;
 
 pub use count::{Count, Counted};
-pub use layout::ModuleSizes;
+pub use module_files::ModuleFiles;

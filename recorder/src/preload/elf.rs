@@ -86,7 +86,7 @@ pub unsafe fn replace(modules: &[Module], functions: &[Replacement]) -> Option<(
             let mut definitions =
                 modules.iter().filter_map(|module| module.definition(function.name));
             if let Some(definition) = definitions.find(|own| own.address() == Some(function.old)) {
-                definition.set(function.new).then_some(())?;
+                definition.module.redefine(&[(definition, function.new)]).then_some(())?;
             }
         }
         modules.iter().for_each(|module| module.rebind(functions));
@@ -178,29 +178,47 @@ impl Module {
                         function.old == *place && (is_copy || function.name == symbols.name(index))
                     };
                     if let Some(function) = functions.iter().find(is_meant) {
-                        self.overwrite(place, function.new);
+                        self.overwrite(&[(place, function.new)]);
                     }
                 }
             }
         }
     }
 
-    /// Writes to a place in this module, and leaves its page protected as it was.
-    unsafe fn overwrite(&self, place: *mut usize, value: usize) -> bool {
-        let (address, page) = (place.addr(), sys::page_bytes() as usize);
+    /// Makes each of this module's definitions stand for an address, wherever the loader looks it up
+    /// from now on. False if the system forbids the change.
+    ///
+    /// # Safety
+    /// The function at each address must be able to stand in.
+    pub unsafe fn redefine(&self, changes: &[(Definition, usize)]) -> bool {
+        let write = |(definition, address): &(Definition, usize)| {
+            // SAFETY: an entry of the module's table.
+            let place = unsafe { &raw const (*definition.entry).st_value };
+            (place.cast_mut().cast(), address.wrapping_sub(self.headers.bias))
+        };
+        // SAFETY: the entries lie in one table, and the rest is the caller's promise.
+        unsafe { self.overwrite(&Vec::from_iter(changes.iter().map(write))) }
+    }
+
+    /// Writes to places in one table of this module, and leaves their pages protected as they were.
+    unsafe fn overwrite(&self, writes: &[(*mut usize, usize)]) -> bool {
+        let addresses = || writes.iter().map(|write| write.0.addr());
+        let Some((first, last)) = addresses().min().zip(addresses().max()) else { return true };
+        let page = sys::page_bytes() as usize;
         let floor = |address: usize| address / page * page;
-        let Some(Segment { flags, .. }) = self.headers.loaded_at(address) else { return false };
+        let Some(Segment { flags, .. }) = self.headers.loaded_at(first) else { return false };
         let is_sealed = (self.headers.first(libc::PT_GNU_RELRO))
-            .is_some_and(|sealed| (floor(sealed.start)..floor(sealed.end)).contains(&address));
+            .is_some_and(|sealed| (floor(sealed.start)..floor(sealed.end)).contains(&first));
         let is_writable = flags & libc::PF_W != 0 && !is_sealed;
         let before = libc::PROT_READ | if flags & libc::PF_X != 0 { libc::PROT_EXEC } else { 0 };
-        // SAFETY: the page is the module's, and loses no right that it had.
-        let protect = |rights| unsafe { libc::mprotect(floor(address) as _, page, rights) == 0 };
+        let bytes = floor(last) - floor(first) + page;
+        // SAFETY: the pages are the module's, and lose no right that they had.
+        let protect = |rights| unsafe { libc::mprotect(floor(first) as _, bytes, rights) == 0 };
         if !is_writable && !protect(before | libc::PROT_WRITE) {
             return false;
         }
-        // SAFETY: the place is writable now, and the caller vouches for the value.
-        unsafe { place.write_volatile(value) };
+        // SAFETY: the places are writable now, and the caller vouches for the values.
+        writes.iter().for_each(|&(place, value)| unsafe { place.write_volatile(value) });
         if !is_writable {
             protect(before);
         }
@@ -215,19 +233,6 @@ impl Definition<'_> {
         let Elf64_Sym { st_info, st_value, .. } = unsafe { *self.entry };
         (st_info & 15 == STT_FUNC)
             .then_some(self.module.headers.bias.wrapping_add(st_value as usize))
-    }
-
-    /// Makes it stand for `address`, wherever the loader looks it up from now on. False if the
-    /// system forbids the change.
-    ///
-    /// # Safety
-    /// The function at `address` must be able to stand in.
-    pub unsafe fn set(&self, address: usize) -> bool {
-        // SAFETY: an entry of the module's table, and the caller's promise.
-        unsafe {
-            let value = (&raw const (*self.entry).st_value).cast_mut().cast();
-            self.module.overwrite(value, address.wrapping_sub(self.module.headers.bias))
-        }
     }
 }
 

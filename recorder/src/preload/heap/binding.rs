@@ -44,14 +44,15 @@ fn is_ours(module: &Module) -> bool {
 pub unsafe fn redirect_libc(modules: &[Module], allocator: &Allocator) -> Option<()> {
     let own = modules.iter().find(|module| is_ours(module))?;
     let libc = modules.iter().find(|module| module.contains(allocator.malloc as usize))?;
+    let mut changes = Vec::with_capacity(FAMILY.len());
     for name in FAMILY {
         let (definition, hook) = (libc.definition(name)?, own.definition(name)?.address()?);
         // A library between ours and libc that wraps the function would come back to the hook.
         // SAFETY: any function's address can be kept as a number.
         if unsafe { sys::next_function::<usize>(name) } == definition.address() {
-            // SAFETY: the hook calls the function that it stands in for.
-            unsafe { definition.set(hook) }.then_some(())?;
+            changes.push((definition, hook));
         }
     }
-    Some(())
+    // SAFETY: each hook calls the function that it stands in for.
+    unsafe { libc.redefine(&changes) }.then_some(())
 }

@@ -7,8 +7,10 @@
 use poolscope_schema::Fact;
 
 use super::instants::Instant;
+use super::of_pool::ring_bytes;
+use super::of_samples::{Measure, Readings};
 use super::residence::{PartChange, Residence, change_of};
-use super::series::{Measure, Readings, Row, Series, Subject, ring_bytes};
+use super::series::{Row, Series, Subject};
 use super::shape::{Course, Trajectory};
 use super::site_trends::{SiteTrend, SiteTrends};
 use super::split::{Footprint, LEAST_GRADUAL_SHARE};

@@ -14,7 +14,6 @@ mod conf;
 mod fidelity;
 mod library;
 mod op;
-mod order;
 #[cfg(target_os = "linux")]
 mod player;
 mod protocol;
@@ -24,8 +23,6 @@ mod room;
 mod schedule;
 mod script;
 mod search;
-mod slots;
-mod touches;
 mod trial;
 
 pub use child::play_if_asked;

@@ -6,7 +6,7 @@
 
 use foldhash::HashMap;
 
-use super::op::Op;
+use crate::replay::heap::op::Op;
 
 /// With no more changes of thread than this, a stretch keeps its order.
 const FEW_SWITCHES: usize = 16;
@@ -39,8 +39,8 @@ pub fn gather(ops: &mut Vec<(u32, Op)>) {
 mod tests {
     use proptest::prelude::*;
 
-    use super::super::op::Call;
     use super::*;
+    use crate::replay::heap::op::Call;
 
     fn numbered(uses: impl IntoIterator<Item = (u32, u32)>) -> Vec<(u32, Op)> {
         let ask = |slot, bytes| Op::Ask { call: Call::Realloc, slot, bytes, touches: true };

@@ -1,22 +1,20 @@
-//! Boils a heap's events down to a script for the player, in a temporary file.
+//! Turns events into the script's operations, one by one.
 
 use std::fs::File;
 use std::io::{self, Write};
 
 use foldhash::HashMap;
-use poolscope_schema::chunk::ChunkDecoder;
 use poolscope_schema::fact::HeapUse;
-use poolscope_schema::{Batch, Columns, Fact, Flags, Kind, PoolId, Shape};
+use poolscope_schema::{Batch, Fact, Flags, Kind, PoolId, Shape};
 
-use super::op::{Call, MAX_SLOTS, Op};
-use super::order;
-use super::protocol::MAX_SEATS;
+use super::seats::Seats;
 use super::slots::SlotMap;
 use super::touches::Touches;
+use super::{Counts, Mark, Script, order, scratch_error};
 use crate::analysis::process::heap::{HeapSurvey, LARGE_BYTES, Level};
 use crate::analysis::process::peak_rss;
 use crate::analysis::state::{PoolState, sum};
-use crate::scan::Progress;
+use crate::replay::heap::op::{Call, MAX_SLOTS, Op};
 use crate::trace::{At, Trace};
 use crate::{Error, Result};
 
@@ -25,113 +23,18 @@ const EVEN_MARKS: u64 = 400;
 /// A stretch of operations that may be put in another order ends at either of these.
 const STRETCH_OPS: usize = 4096;
 const STRETCH_BYTES: u64 = 256 << 10;
-/// For this long after its end, a thread's id is still that of its last destructors.
-const LAST_CALLS_US: u64 = 1_000_000;
 const WRITTEN_AT_BYTES: usize = 1 << 20;
 /// In a value of [`Builder::slots`]: the block is large.
 const IS_LARGE: u32 = 1 << 31;
 
-/// A place at which the player reports.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Mark {
-    pub time_us: u64,
-    /// How many events come before it.
-    pub events: u64,
-    /// What the process held outside the replayed blocks' heap.
-    pub outside_bytes: u64,
-    /// The recorded RSS without the recorder, if a level stands here.
-    pub recorded_bytes: Option<u64>,
-}
-
-pub struct Script {
-    pub file: File,
-    pub marks: Vec<Mark>,
-    pub counts: Counts,
-}
-
-#[derive(Debug, Clone, Copy, Default)]
-pub struct Counts {
-    pub events: u64,
-    pub allocations: u64,
-    /// The most blocks that are live at once, or a few more.
-    pub slots: u32,
-    /// The most threads at once, and how many there were in all.
-    pub seats: u32,
-    pub threads: u64,
-    pub is_crowded: bool,
-    /// The most that the live blocks have touched at once.
-    pub touched_bytes: u64,
-    pub fitted_bytes: u64,
-    /// Blocks that were live where a budget's cut left the events, and are allocated afresh.
-    pub relaid_bytes: u64,
-    /// Blocks from before the events of which only the total is known.
-    pub unknown_bytes: u64,
-}
-
-impl Script {
-    /// A script in which the player only reports once.
-    pub fn empty() -> Result<Script> {
-        let mut bytes = Vec::new();
-        Op::Mark.encode(&mut bytes);
-        let mut file = scratch_file()?;
-        file.write_all(&bytes).map_err(scratch_error)?;
-        Ok(Script { file, marks: vec![Mark::default()], counts: Counts::default() })
-    }
-
-    pub fn of(
-        trace: &Trace,
-        pool: PoolId,
-        survey: &HeapSurvey,
-        progress: &Progress,
-    ) -> Result<Script> {
-        let begins = trace.detail_begins().unwrap_or(0);
-        let mut builder = Builder::new(trace, pool, survey, scratch_file()?);
-        builder.open(trace, begins)?;
-
-        let uses = trace.meta().facts.iter().filter_map(|(at, fact)| match fact {
-            Fact::HeapUse(used) => Some((at.seq, Stop::Use(*at, *used))),
-            _ => None,
-        });
-        let levels = survey.levels.iter().map(|level| (level.seq, Stop::Level(level)));
-        let mut stops: Vec<(u64, Stop)> = uses.chain(levels).collect();
-        stops.sort_by_key(|(seq, stop)| (*seq, stop.time_us()));
-
-        let (mut stops, mut decoder) = (stops.into_iter().peekable(), ChunkDecoder::default());
-        let columns = Columns::ADDRESS | Columns::THREAD | Columns::TIME;
-        for piece in trace.pieces().iter().filter(|piece| piece.seqs.start >= begins) {
-            let Some(batch) = trace.batch(piece, columns, &mut decoder) else { continue };
-            let mut from = 0;
-            loop {
-                let stop = stops.next_if(|stop| stop.0 < piece.seqs.end);
-                let to = stop.as_ref().map_or(batch.len(), |stop| batch.index_of(stop.0)).max(from);
-                builder.events(batch, std::mem::replace(&mut from, to)..to);
-                let Some((_, stop)) = stop else { break };
-                builder.stop(stop);
-            }
-            builder.check()?;
-            progress.advance(trace.summary(piece).pool(pool).map_or(0, |own| sum(own.counts)));
-        }
-        stops.for_each(|(_, stop)| builder.stop(stop));
-        builder.finish()
-    }
-}
-
-fn scratch_file() -> Result<File> {
-    // Without a name, the file goes with this process however that ends.
-    tempfile::tempfile().map_err(scratch_error)
-}
-
-fn scratch_error(cause: io::Error) -> Error {
-    Error::write(&std::env::temp_dir(), cause)
-}
-
-enum Stop<'a> {
+/// Something other than an event that the script has a place for.
+pub enum Stop<'a> {
     Use(At, HeapUse),
     Level(&'a Level),
 }
 
 impl Stop<'_> {
-    fn time_us(&self) -> Option<u64> {
+    pub fn time_us(&self) -> Option<u64> {
         match self {
             Stop::Use(at, _) => at.time_us,
             Stop::Level(level) => Some(level.time_us),
@@ -139,17 +42,7 @@ impl Stop<'_> {
     }
 }
 
-/// Which of the player's threads stands for each recorded one. Seat 0 is the main thread's.
-#[derive(Default)]
-struct Seats {
-    taken: HashMap<u32, u32>,
-    vacant: Vec<u32>,
-    ended_us: HashMap<u32, u64>,
-    /// For each seat, the slot of a block that its thread has begun to resize.
-    resizing: Vec<Option<u32>>,
-}
-
-struct Builder<'a> {
+pub struct Builder<'a> {
     pool: PoolId,
     levels: &'a [Level],
     peak_rss_bytes: u64,
@@ -180,7 +73,7 @@ struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    fn new(trace: &Trace, pool: PoolId, survey: &'a HeapSurvey, file: File) -> Builder<'a> {
+    pub fn new(trace: &Trace, pool: PoolId, survey: &'a HeapSurvey, file: File) -> Builder<'a> {
         let times =
             trace.pieces().iter().filter(|own| !own.is_outline).filter_map(|own| own.time_us);
         let (start_us, last_us) =
@@ -192,7 +85,6 @@ impl<'a> Builder<'a> {
         };
         let highest = survey.levels.iter().max_by_key(|level| level.rss_bytes());
         let recorder_bytes = highest.map_or(0, |level| level.recorder_bytes);
-        let main = trace.meta().process.pid.map(|pid| (pid, 0));
         let mut builder = Builder {
             pool,
             levels: &survey.levels,
@@ -204,11 +96,7 @@ impl<'a> Builder<'a> {
             slots: SlotMap::default(),
             vacant: Vec::new(),
             leaving: Vec::new(),
-            seats: Seats {
-                taken: main.into_iter().collect(),
-                resizing: vec![None],
-                ..Seats::default()
-            },
+            seats: Seats::new(trace.meta().process.pid),
             seat: 0,
             written_seat: 0,
             stretch: Vec::new(),
@@ -219,11 +107,7 @@ impl<'a> Builder<'a> {
             end_us,
             bytes: Vec::new(),
             failure: None,
-            script: Script {
-                file,
-                marks: Vec::new(),
-                counts: Counts { threads: 1, ..Counts::default() },
-            },
+            script: Script { file, marks: Vec::new(), counts: Counts::default() },
         };
         builder.set_ceiling();
         builder.alone(Op::Time { time_us: start_us });
@@ -231,7 +115,7 @@ impl<'a> Builder<'a> {
     }
 
     /// Allocates the blocks that were live where the events begin.
-    fn open(&mut self, trace: &Trace, begins: u64) -> Result<()> {
+    pub fn open(&mut self, trace: &Trace, begins: u64) -> Result<()> {
         if begins == 0 {
             let pool = trace.meta().pool(self.pool);
             self.script.counts.unknown_bytes = pool.map_or(0, |pool| pool.opening.allocated_bytes);
@@ -257,7 +141,7 @@ impl<'a> Builder<'a> {
         self.check()
     }
 
-    fn events(&mut self, batch: &Batch, indexes: std::ops::Range<usize>) {
+    pub fn events(&mut self, batch: &Batch, indexes: std::ops::Range<usize>) {
         for (indexes, time_us) in batch.time_us.spans(indexes) {
             self.advance(time_us.unwrap_or(0));
             for (indexes, thread) in batch.thread.spans(indexes) {
@@ -369,33 +253,10 @@ impl<'a> Builder<'a> {
     }
 
     fn seat_of(&mut self, thread: Option<u32>) -> u32 {
-        let (seats, counts) = (&mut self.seats, &mut self.script.counts);
-        let Some(thread) = thread else { return 0 };
-        if let Some(&seat) = seats.taken.get(&thread) {
-            return seat;
-        }
-        let is_recent = |us: &u64| self.time_us.saturating_sub(*us) < LAST_CALLS_US;
-        if seats.ended_us.get(&thread).is_some_and(is_recent) {
-            return 0;
-        }
-        let seat = match seats.vacant.pop() {
-            Some(seat) => seat,
-            None if seats.taken.is_empty() => 0,
-            None if seats.resizing.len() < MAX_SEATS as usize => {
-                seats.resizing.push(None);
-                seats.resizing.len() as u32 - 1
-            }
-            None => {
-                counts.is_crowded = true;
-                thread % MAX_SEATS
-            }
-        };
-        counts.threads += u64::from(seat != 0);
-        seats.taken.insert(thread, seat);
-        seat
+        thread.map_or(0, |thread| self.seats.take(thread, self.time_us))
     }
 
-    fn stop(&mut self, stop: Stop) {
+    pub fn stop(&mut self, stop: Stop) {
         self.advance(stop.time_us().unwrap_or(0).min(self.end_us));
         match stop {
             Stop::Level(level) => {
@@ -421,18 +282,13 @@ impl<'a> Builder<'a> {
     }
 
     fn end_thread(&mut self, thread: u32) {
-        // A seat that several threads may share stays taken.
-        let is_own = |seat: &u32| *seat != 0 && !self.script.counts.is_crowded;
-        let Some(seat) = self.seats.taken.get(&thread).copied().filter(is_own) else { return };
+        let Some(seat) = self.seats.vacate(thread, self.time_us) else { return };
         if let Some(held) = self.seats.resizing[seat as usize].take() {
             self.seat = seat;
             self.release(held);
         }
         self.seat = 0;
         self.alone(Op::End { seat });
-        self.seats.taken.remove(&thread);
-        self.seats.ended_us.insert(thread, self.time_us);
-        self.seats.vacant.push(seat);
     }
 
     /// Moves the clock, by way of the even marks before `time_us`.
@@ -517,7 +373,7 @@ impl<'a> Builder<'a> {
         self.bytes.clear();
     }
 
-    fn check(&mut self) -> Result<()> {
+    pub fn check(&mut self) -> Result<()> {
         if self.script.counts.slots >= MAX_SLOTS {
             let message = format!("more than {MAX_SLOTS} blocks are live at once");
             return Err(Error::usage(message, "record a smaller run of the same job"));
@@ -525,7 +381,7 @@ impl<'a> Builder<'a> {
         self.failure.take().map_or(Ok(()), |cause| Err(scratch_error(cause)))
     }
 
-    fn finish(mut self) -> Result<Script> {
+    pub fn finish(mut self) -> Result<Script> {
         self.advance(self.end_us);
         self.end_stretch();
         // The main thread has the last word.
@@ -535,6 +391,7 @@ impl<'a> Builder<'a> {
         self.check()?;
         let counts = &mut self.script.counts;
         counts.seats = self.seats.resizing.len() as u32;
+        (counts.threads, counts.is_crowded) = (self.seats.threads, self.seats.is_crowded);
         (counts.touched_bytes, counts.fitted_bytes) =
             (self.touches.peak_bytes, self.touches.fitted_bytes);
         Ok(self.script)

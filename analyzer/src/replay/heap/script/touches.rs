@@ -7,9 +7,9 @@ use std::ops::Range;
 
 use foldhash::HashMap;
 
-use super::op::Op;
 use crate::analysis::process::heap::{HeapSurvey, Level, PageMap, Sighted};
 use crate::analysis::state::sum;
+use crate::replay::heap::op::Op;
 
 /// A block that was filled faster than this, in bytes a microsecond, may not have been finished when
 /// a census saw it.

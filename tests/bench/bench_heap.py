@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -190,12 +191,20 @@ def speed() -> None:
             continue
         command: list[str | Path] = [POOLSCOPE, "replay", trace, "--conf=default", "--json"]
         events = json.loads(subprocess.check_output(command))["events"]
-        rounds = interleave({"replay": lambda: run(command, {"RAYON_NUM_THREADS": "1"})}, 3)  # noqa: B023
-        rate = events / median(rounds, lambda costs: costs["replay"].cpu_s) / 1e6
-        what = (
-            f"Replaying {workload.name}, {events / 1e6:.0f} M events: the whole command on one core"
-        )
-        report(what, f"{rate:.1f} M events/s", "5 M", rate >= 5)
+        one_core = {"RAYON_NUM_THREADS": "1"}
+        contenders = {
+            "one": partial(run, command, one_core),
+            # These programs have one thread, so this setting does the same work again.
+            "two": partial(run, [*command, "--conf=MALLOC_ARENA_MAX=1"], one_core),
+        }
+        rounds = interleave(contenders, 5)
+        for what, seconds in [
+            ("each setting", median(rounds, lambda costs: costs["two"].cpu_s - costs["one"].cpu_s)),
+            ("reading and the first setting", median(rounds, lambda costs: costs["one"].cpu_s)),
+        ]:
+            rate = events / seconds / 1e6
+            title = f"Replaying {workload.name}, {events / 1e6:.0f} M events, on one core: {what}"
+            report(title, f"{rate:.1f} M events/s", "5 M", rate >= 5)
 
 
 def main() -> None:

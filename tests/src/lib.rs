@@ -5,8 +5,10 @@ pub mod job;
 pub mod known;
 #[cfg(target_os = "linux")]
 pub mod launching;
+pub mod logged;
 #[cfg(target_os = "linux")]
 pub mod recording;
+pub mod running;
 #[cfg(target_os = "linux")]
 pub mod service;
 pub mod story;

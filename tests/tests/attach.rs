@@ -2,14 +2,15 @@
 //!
 //! `POOLSCOPE_TEST_ATTACHES` sets the number of rounds of attaching and leaving.
 
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use poolscope_tests::launching::{AS_NOBODY, LOADER, install, is_root, library};
 use poolscope_tests::recording::{Scratch, installed, number, pool, signal, wait_until};
+use poolscope_tests::running::Running;
 use poolscope_tests::{Outcome, binary, compile_with, repository, skipped};
 use serde_json::Value;
 
@@ -38,81 +39,6 @@ fn workshop() -> Scratch {
 fn may_trace_any() -> bool {
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     matches!(scope.trim(), "" | "0") || is_root()
-}
-
-/// A process that writes to a file, and is killed when this is dropped.
-struct Running {
-    child: Child,
-    output: tempfile::NamedTempFile,
-}
-
-impl Running {
-    fn start(scratch: &Scratch, line: &str) -> Running {
-        let output = tempfile::NamedTempFile::new().unwrap();
-        let file = File::options().append(true).open(output.path()).unwrap();
-        let mut command = Command::new("sh");
-        command
-            .args(["-c", &format!("exec {line}")])
-            .current_dir(scratch.path())
-            .stdin(Stdio::null());
-        Running {
-            child: command.stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap(),
-            output,
-        }
-    }
-
-    fn ready(scratch: &Scratch, line: &str) -> Running {
-        let mut running = Running::start(scratch, line);
-        running.await_text("ready");
-        running
-    }
-
-    fn pid(&self) -> i32 {
-        self.child.id() as i32
-    }
-
-    fn text(&self) -> String {
-        fs::read_to_string(self.output.path()).unwrap()
-    }
-
-    fn read(&self, file: &str) -> String {
-        fs::read_to_string(format!("/proc/{}/{file}", self.pid())).unwrap_or_default()
-    }
-
-    fn descriptors(&self) -> usize {
-        fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count()
-    }
-
-    #[track_caller]
-    fn await_text(&mut self, part: &str) {
-        wait_until(|| self.text().contains(part) || self.child.try_wait().unwrap().is_some());
-        assert!(self.text().contains(part), "no {part:?} in: {}", self.text());
-    }
-
-    #[track_caller]
-    fn assert_alive(&mut self) {
-        assert_eq!(self.child.try_wait().unwrap(), None, "{}", self.text());
-    }
-
-    #[track_caller]
-    fn end(mut self, by: i32) -> String {
-        self.assert_alive();
-        // A wait that begins just after the signal needs another.
-        wait_until(|| {
-            signal(self.pid(), by);
-            std::thread::sleep(Duration::from_millis(20));
-            self.child.try_wait().unwrap().is_some()
-        });
-        assert!(self.child.wait().unwrap().success(), "{}", self.text());
-        self.text()
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-    }
 }
 
 fn attach_line(scratch: &Scratch, pid: i32, options: &str) -> String {
@@ -329,6 +255,17 @@ fn without_pools_the_process_is_not_touched() {
     let by_kernel = 4096 * service.read("statm").split(' ').nth(1).unwrap().parse::<u64>().unwrap();
     let counted = number(&scratch.poolscope("why run --json").json()["process"]["rss_bytes"]);
     assert!(counted.abs_diff(by_kernel) < by_kernel / 20, "{counted} for {by_kernel}");
+}
+
+#[test]
+fn children_that_are_left_out_are_named_and_pass_no_gate() {
+    let scratch = workshop();
+    let parent = Running::ready(&scratch, "sh -c 'sleep 5 & echo ready; wait'");
+    let child = parent.read(&format!("task/{}/children", parent.pid()));
+    attach(&scratch, parent.pid(), "--pools none --for 100ms")
+        .remarks(&format!("pid {}", child.trim()));
+    assert_eq!(scratch.unseen_causes(), ["children"]);
+    assert_eq!(scratch.ruling("run --max-rss 1GiB"), "unknown");
 }
 
 #[test]

@@ -65,6 +65,11 @@ fn a_child_that_may_not_open_files_is_counted() {
 }
 
 #[test]
+fn a_program_that_forbids_itself_the_processors_clock_is_recorded() {
+    assert_eq!(survives("all", &["clockless", "-"]).0.allocations_of(7001), 200_005);
+}
+
+#[test]
 fn a_filter_that_forbids_other_calls_costs_nothing() {
     assert_eq!(survives("sampled", &["prctl", "most"]).0.allocations_of(7001), 200_005);
     let launched = survives("sampled", &["prctl", "most", sandbox(), "none", "-"]);

@@ -80,7 +80,7 @@ fn a_leak_gets_its_slope_its_site_and_the_time_to_the_limit() {
 fn a_run_that_ran_out_is_not_told_how_long_it_has() {
     let trend = trend_of(Job { leak_bytes: MIB, fails: true, ..Job::default() }, &[]);
     assert!(trend["verdict"] == "MONOTONIC_GROWTH" && trend["limit"]["points_left"].is_null());
-    assert!(trend["advice"].to_string().contains("did run out of memory"), "{}", trend["advice"]);
+    assert!(trend["advice"].to_string().contains("ran out of memory"), "{}", trend["advice"]);
 }
 
 #[test]

@@ -140,3 +140,27 @@ fn the_screen_leads_with_the_line_and_keeps_statistics_for_details() {
     assert!(!run(&dir, "trend job.pscope --by 50ms").exits(0).stdout.contains("window"));
     assert!(run(&dir, "trend job.pscope --details").exits(0).stdout.contains("R²"));
 }
+
+#[test]
+fn a_leak_beside_a_backlog_that_drains_gets_no_all_clear() {
+    let (dir, trend) = recorded("trend_shapes.c", &["drain"]);
+    assert_eq!(trend["verdict"], "INSUFFICIENT_EVIDENCE", "{}", trend["reason"]);
+    assert!(trend["reason"].as_str().unwrap().contains("but lose "), "{}", trend["reason"]);
+    let check = run(&dir, "check run --pool heap --max-growth 1MiB --json").exits(1).json();
+    assert_eq!(check["checks"][0]["outcome"], "unknown");
+}
+
+#[test]
+fn a_buffer_that_realloc_keeps_growing_is_named() {
+    let (_, trend) = recorded("trend_shapes.c", &["buffer"]);
+    assert_eq!(courses(&trend)[0], ("remember", "growing"));
+}
+
+#[test]
+fn a_leak_that_began_late_has_added_only_what_it_holds() {
+    let (dir, trend) = recorded("trend_shapes.c", &["late"]);
+    assert_eq!(courses(&trend)[0], ("lose", "growing"));
+    // It leaks 200 blocks of 200,000 bytes, which is 38 MiB.
+    run(&dir, "check run --pool heap --max-growth 30MiB").exits(1);
+    run(&dir, "check run --pool heap --max-growth 45MiB").exits(0);
+}

@@ -3,9 +3,9 @@
 
 use std::process::Command;
 
-use poolscope_tests::Outcome;
-use poolscope_tests::launching::{build, library, workshop};
+use poolscope_tests::launching::{build, install, library, workshop};
 use poolscope_tests::recording::{Scratch, number, pool, signal, wait_until};
+use poolscope_tests::{Outcome, binary, skipped};
 
 fn final_bytes(scratch: &Scratch) -> u64 {
     number(&pool(&scratch.trace(), "heap")["final_allocated_bytes"])
@@ -143,4 +143,57 @@ fn a_process_that_dies_with_its_sealer_does_not_pass_max_failures() {
     assert_eq!(scratch.ruling("left --max-failures 0"), "unknown");
     assert_eq!(scratch.ruling("left --max-peak 21MiB"), "passed");
     scratch.poolscope("summary left").exits(0).remarks("died together with the sealer");
+}
+
+#[test]
+fn a_mapping_that_the_kernel_refuses_is_a_failed_allocation() {
+    let scratch = Scratch::default();
+    scratch.record("", build("toucher", "", &[]), &["900", "refused"]).exits(1);
+    assert_eq!(scratch.trace()["status"], "oom");
+    assert_eq!(scratch.ruling("run --max-failures 0"), "failed");
+    let why = scratch.poolscope("why run").exits(0).stdout;
+    assert!(why.contains("was refused a mapping") && why.contains("900 MiB"), "{why}");
+}
+
+#[test]
+fn a_process_whose_first_thread_has_ended_still_gets_its_censuses() {
+    let scratch = Scratch::default();
+    scratch.record("", build("toucher", "", &[]), &["60", "alone"]).exits(0);
+    let top = scratch.poolscope("top run --pool process --json").exits(0).json();
+    assert!(top["sites"][0]["name"].as_str().unwrap().starts_with("fill_table"), "{top}");
+    assert_eq!((number(&top["sites"][0]["bytes"]), scratch.unseen()), (60 << 20, vec![]));
+}
+
+#[test]
+fn a_brief_worker_that_no_hook_saw_passes_no_gate() {
+    let scratch = workshop();
+    install(&scratch, &build("toucher", "-static", &["-static"]));
+    for line in ["./toucher-static 60; true", "./launcher-static system ./toucher-static 60; true"]
+    {
+        scratch.record_line("", line);
+        assert_ne!(scratch.ruling("run --max-rss 40MiB"), "passed", "{line}");
+    }
+}
+
+/// In the inner namespace the worker has the id that the bystander has in the outer one. Both
+/// namespaces are the test's own.
+#[test]
+fn an_id_from_another_pid_namespace_never_leads_to_a_stranger() {
+    let unshare = "unshare --map-root-user --pid --fork --kill-child --mount-proc";
+    let scratch = workshop();
+    let isolated = |line: &str| {
+        let mut shell = Command::new("sh");
+        Outcome::of(
+            shell.args(["-c", &format!("{unshare} sh -c '{line}'")]).current_dir(scratch.path()),
+        )
+    };
+    if !isolated(&format!("{unshare} echo nested")).stdout.contains("nested") {
+        return skipped("namespaces cannot be made here");
+    }
+    let inner = "unshare --pid --fork sh -c \"./hog-static 10 800; true\"";
+    let poolscope = binary("poolscope");
+    isolated(&format!("sleep 60 & {} record -o run -- {inner}; sleep 1", poolscope.display()))
+        .exits(0);
+    let summary = scratch.poolscope("summary run --json").exits(0).stdout;
+    assert!(summary.contains("hog-static") && !summary.contains("sleep\""), "{summary}");
 }

@@ -263,3 +263,25 @@ Killed process 900 (java) total-vm:6400000kB, anon-rss:3840000kB, file-rss:0kB
     let keys = ["culprit", "limit_bytes", "limit_is_cgroup", "all_shared_bytes", "other_bytes"];
     assert_eq!(values(report, "kills", &keys), json!(["victim", 4 * GIB, false, MIB, 10 * MIB]));
 }
+
+#[test]
+fn a_report_is_read_through_the_escapes_of_a_logger_and_the_marks_of_a_comment() {
+    let keys = ["pid", "cause", "limit_bytes"];
+    let clean = values(CGROUP_KILL, "kills", &keys);
+    assert_eq!(clean[2], 512 * MIB);
+    let objects =
+        CGROUP_KILL.lines().map(|line| format!("{}\n", json!({ "MESSAGE": &line[10..] })));
+    for saved in [CGROUP_KILL.replace("\n[  891.2] ", "#012"), objects.collect()] {
+        assert_eq!(values(&saved, "kills", &keys), clean, "{saved}");
+    }
+    let comment = ERROR.as_bytes().chunks(70).collect::<Vec<_>>().join(&b"\n# "[..]);
+    assert_eq!(values(comment, "ooms", &["reserved_bytes"]), json!([19 * GIB]));
+    refused("RuntimeError: CUDA error: out of memory\n", &[], "this error gives no figures");
+}
+
+#[test]
+fn other_processes_that_hold_more_than_lies_idle_come_first() {
+    let shared = ERROR.replace("24.00 GiB", "80.00 GiB");
+    assert_says(&shared, &["Other processes held 56.0 GiB", "Stop the other processes"]);
+    assert!(!words(ERROR).contains("ther processes held"));
+}

@@ -125,9 +125,14 @@ impl Candidate {
         }
     }
 
-    fn claim(&self, largest_bytes: u64) -> Claim {
+    /// `largest` are the highest RSS and the highest [`Candidate::size_bytes`] of the run.
+    fn claim(&self, largest: [u64; 2]) -> Claim {
+        let is_dwarfed = |bytes: u64, by: u64| bytes.saturating_mul(BYSTANDER_FACTOR) < by;
         let is_bystander = self.rss.is_some_and(|rss| {
-            rss.bytes.max(self.pool_bytes()).saturating_mul(BYSTANDER_FACTOR) < largest_bytes
+            // Beside a small job, a `grep` that found nothing has much of the RSS, but little heap.
+            let is_helper = self.outcome.status == Status::Failed && rss.is_exact;
+            is_dwarfed(rss.bytes.max(self.pool_bytes()), largest[0])
+                || is_helper && is_dwarfed(self.size_bytes(), largest[1])
         });
         match self.outcome.status {
             Status::Oom => Claim::OutOfMemory,
@@ -152,9 +157,12 @@ impl Candidate {
 pub fn rate(run: &[Candidate]) -> Vec<Interest> {
     let is_past = earlier_lives(run);
     let present = || run.iter().zip(&is_past).filter(|(_, past)| !**past).map(|(own, _)| own);
-    let largest_bytes = present().filter_map(|own| Some(own.rss?.bytes)).max().unwrap_or(0);
+    let largest = [
+        present().filter_map(|own| Some(own.rss?.bytes)).max().unwrap_or(0),
+        present().map(Candidate::size_bytes).max().unwrap_or(0),
+    ];
     let claims: Vec<Claim> = (run.iter().zip(&is_past))
-        .map(|(own, &is_past)| match own.claim(largest_bytes) {
+        .map(|(own, &is_past)| match own.claim(largest) {
             claim if is_past && claim != Claim::OutOfMemory => Claim::EarlierLife,
             claim => claim,
         })
@@ -279,6 +287,15 @@ mod tests {
         assembler.weight = Some(Weight::of_host_memory(50 << 20));
         let grep = ended(Status::Failed, None, process("grep", 4, 1, 2, (6, 7)));
         assert_eq!(choose(&[assembler, grep, process("cc1plus", 2, 1, 320, (0, 5))]), Some(2));
+    }
+
+    #[test]
+    fn a_small_job_is_chosen_over_a_grep_that_failed() {
+        let grep = ended(Status::Failed, None, process("grep", 4, 1, 3, (0, 1)));
+        let mut job = process("job", 5, 1, 8, (1, 5));
+        job.weight = Some(Weight::of_host_memory(5 << 20));
+        assert_eq!(choose(&[grep.clone(), job]), Some(1));
+        assert_eq!(choose(&[grep, process("sh", 5, 1, 3, (0, 5))]), Some(0));
     }
 
     #[test]

@@ -10,6 +10,7 @@ use super::moment::{failures, outlined_failures};
 use super::phases::{self, SpanIndex};
 use super::reach::is_prelude;
 use crate::trace::{State, Trace};
+use crate::units::size;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -94,7 +95,16 @@ impl Outcome {
         Outcome {
             status,
             error_type,
-            error_message: error.map(|error| error.message.clone()).filter(|m| !m.is_empty()),
+            error_message: match error {
+                Some(error) => Some(error.message.clone()).filter(|m| !m.is_empty()),
+                None => refused_mapping_bytes(trace).map(|bytes| {
+                    format!(
+                        "The kernel refused a mapping of {}. Look at `ulimit -v`, `ulimit -d`, \
+                         vm.overcommit_memory and vm.max_map_count.",
+                        size(bytes)
+                    )
+                }),
+            },
             failed_phase: phases::name(meta, span).map(str::to_owned),
             failed_phase_path: phases::path(meta, span),
             failed_step: phases::step(meta, span),
@@ -126,7 +136,7 @@ pub fn status(trace: &Trace) -> Status {
         (Some(Ending::Exited { code: 0 } | Ending::Replaced | Ending::Stopped), _) => Status::Ok,
         (Some(Ending::Vanished { .. }), _) => Status::Killed,
         (None, _) if trace.state() == State::Abandoned => Status::Killed,
-        _ if meta.pools.iter().any(is_fatal) => Status::Oom,
+        _ if meta.pools.iter().any(is_fatal) || ends_without_mapping(trace) => Status::Oom,
         (Some(_), _) => Status::Failed,
         (None, _) => Status::Unknown,
     }
@@ -203,6 +213,22 @@ pub fn went_on_after_failure(trace: &Trace, pool: PoolId) -> bool {
         }
     }
     true
+}
+
+/// True if the kernel refused the last mapping that the program asked for.
+fn ends_without_mapping(trace: &Trace) -> bool {
+    trace
+        .meta()
+        .mappings
+        .iter()
+        .any(|pool| has_failures(trace, pool.id) && !went_on_after_failure(trace, pool.id))
+}
+
+/// The size of that mapping, in a run that ended for lack of memory.
+pub fn refused_mapping_bytes(trace: &Trace) -> Option<u64> {
+    let is_cause = ends_without_mapping(trace) && status(trace) == Status::Oom;
+    let mut pools = trace.meta().mappings.iter().filter(|_| is_cause);
+    pools.find_map(|pool| Some(failures(trace, pool.id).next_back()?.shape.size_bytes))
 }
 
 fn has_failures(trace: &Trace, pool: PoolId) -> bool {

@@ -58,6 +58,11 @@ impl Blind {
         }
     }
 
+    /// True if it is about other processes than that of its trace, whose RSS may pass `limit_bytes`.
+    pub fn hides_rss_above(&self, limit_bytes: u64) -> bool {
+        self.cause == Cause::Children || self.cause == Cause::HigherPeak && self.bytes > limit_bytes
+    }
+
     /// A missing free shows only if its address is used again, so there are more than were counted.
     pub fn missed_bytes(&self) -> u64 {
         self.bytes.saturating_mul(2)
@@ -210,6 +215,18 @@ fn words(unseen: &Unseen) -> (String, String) {
             let (why, remedy) = reason.split_once('\n').unwrap_or((reason, "Start it under `poolscope record`"));
             (format!("{name} was watched only from outside{times}: {why}"), remedy.to_owned())
         }
+        Cause::Children => (
+            format!("`attach` did not record the children of {name}{times}: {reason}"),
+            "Attach to each of them too".to_owned(),
+        ),
+        Cause::HigherPeak => (
+            format!(
+                "one of the command's processes reached {} of RSS, which no trace shows; it was killed \
+                 as it grew, or ran unrecorded and ended too soon to be found",
+                size(unseen.bytes / unseen.count.max(1))
+            ),
+            "Record that process by itself".to_owned(),
+        ),
         Cause::NoTrace => (
             unrecorded(&format!("it could not get a trace: {reason}")),
             "Raise that limit, or record into another directory".to_owned(),

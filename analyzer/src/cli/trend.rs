@@ -79,16 +79,7 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
     let usual = all.next().ok_or_else(|| nothing_selected(&trace))?;
     let (lasting, brief) = of_other_processes(&paths, &trace, &usual, args, context);
     let mut trend = usual.or_worse(all.chain(lasting).collect());
-    if brief > 0 {
-        trend.remarks.push(format!(
-            "{} until the end of a short life; `poolscope check --max-growth 0` lists them",
-            if brief == 1 {
-                "another process grew".to_owned()
-            } else {
-                format!("{} other processes grew", units::count(brief))
-            }
-        ));
-    }
+    trend.note_brief_growers(brief);
     let mut unseen = context.unseen.all();
     // Whoever names a process does not ask about the programs that it started.
     let is_named = args.choice.process.is_some();

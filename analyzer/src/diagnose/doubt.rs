@@ -37,10 +37,10 @@ pub fn weigh_findings(
             .for_each(|finding| doubt(finding, why));
     }
     for blind in unseen {
+        let is_seen =
+            |own: &Finding| is_of_rss(own) && !blind.hides_rss_above(own.limit.unwrap_or(0));
         let is_hidden = |gate: Gate| match blind.hides() {
-            _ if is_sampled && findings.iter().any(|own| own.gate == gate && is_of_rss(own)) => {
-                false
-            }
+            _ if is_sampled && findings.iter().any(|own| own.gate == gate && is_seen(own)) => false,
             Hides::Process => true,
             Hides::Heap => is_heap_selected,
             Hides::Ending => gate == Gate::FailedAllocations,

@@ -23,6 +23,8 @@ const IMPORTERS: &[(Recognises, Import)] = &[
     (event_table::recognises, event_table::import),
     (log::has_tabular_report, log::import),
     (monitors::recognises, monitors::import),
+    (log::has_telling_messages, log::import),
+    (series::dated::recognises, series::dated::import),
     (series::table::recognises, series::table::import),
 ];
 /// This one gets what no other recognises, and explains what is wrong with it.

@@ -34,6 +34,7 @@ pub use self::fault::Fault;
 use self::format::Format;
 pub use self::log::{GpuError, GpuSummary, KernelKill, Pasted, Task};
 pub use self::options::Options;
+pub use self::series::columns::names_memory_in_use;
 pub use self::snapshot::is_windows_path;
 use self::source::Source;
 pub use self::text::dates::DateOrder;

@@ -8,6 +8,7 @@ use poolscope_schema::note::{Point, Process};
 use super::fault::{Fault, Result, quoted};
 use super::json::{self, Json, JsonType};
 use super::options::Options;
+use super::series::columns::names_free_memory;
 use super::series::members::{self, Member};
 use super::series::{Allowance, chosen_rows, chosen_unit, same_text};
 use super::sink::{Sink, clipped};
@@ -81,13 +82,17 @@ pub fn import(mut source: Source, options: &Options, sink: &mut Sink) -> Result<
         .retain(|own| options.column.as_ref().is_none_or(|name| same_text(own.label(NAME), name)));
     let chosen_unit_bytes = chosen_unit(options)?;
     let other = series.iter().find(|own| !own.is_memory()).map(|own| quoted(own.label(NAME)));
-    series.retain(|own| own.is_memory() || chosen_unit_bytes.is_some());
+    series.retain(|own| {
+        own.is_memory()
+            || chosen_unit_bytes.is_some()
+            || options.column.is_some() && own.unit_bytes().is_some()
+    });
     let Some(start) =
         series.iter().flat_map(|own| &own.values).map(|value| value.0).reduce(f64::min)
     else {
         return Err(Fault::Content {
             cause: other.map_or("this answer of Prometheus has no values of memory in use that match".to_owned(), |name| {
-                format!("the metric {name} is not a size")
+                format!("the metric {name} is not a size of memory")
             }),
             help: "query a metric such as container_memory_working_set_bytes over a range that has data".to_owned(),
         });
@@ -123,12 +128,14 @@ pub fn import(mut source: Source, options: &Options, sink: &mut Sink) -> Result<
             bytes: bytes(&own, value),
             ..Default::default()
         };
-        let limit = limits.iter().find(|limit| limit.is_about(&own));
+        let limit = limits.iter().filter(|limit| limit.is_about(&own));
+        let limit = limit.max_by_key(|limit| limit.labels_shared_with(&own));
         // A container without a limit has 0.
         let limit_bytes = limit
             .and_then(|limit| Some(bytes(limit, limit.values.last()?.1)))
             .filter(|&bytes| bytes > 0);
-        Member { name, points: own.values.iter().map(point).collect(), limit_bytes }
+        let is_free = names_free_memory(own.label(NAME));
+        Member { name, points: own.values.iter().map(point).collect(), limit_bytes, is_free }
     });
     members::write(members.collect(), options, sink)
 }
@@ -184,9 +191,13 @@ impl Series {
 
     /// The result of an expression has no name, and gets the benefit of the doubt.
     fn is_memory(&self) -> bool {
+        // By Prometheus's convention, this ending marks a counter, which never falls.
+        let is_counter = self.label(NAME).to_lowercase().ends_with("_total");
+        let is_elsewhere = self.has_word(&["network", "disk", "fs", "filesystem"]);
         self.label(NAME).is_empty()
-            || self.unit_bytes().is_some()
-            || self.has_word(&["memory", "mem", "rss", "heap"])
+            || !is_counter
+                && !is_elsewhere
+                && (self.unit_bytes().is_some() || self.has_word(&["memory", "mem", "rss", "heap"]))
     }
 
     fn is_limit(&self) -> bool {
@@ -200,7 +211,14 @@ impl Series {
     fn is_about(&self, other: &Series) -> bool {
         // A pod's limits may come from another instance than its usage.
         let labels = if self.label("pod").is_empty() { &TELLING[..] } else { &TELLING[3..6] };
+        // cAdvisor tells the cgroups that are no containers apart by their `id` alone.
+        let ids = [self, other].map(|own| own.label("id"));
         labels.iter().all(|label| self.label(label) == other.label(label))
+            && (ids[0] == ids[1] || ids.contains(&"") || !self.label("pod").is_empty())
+    }
+
+    fn labels_shared_with(&self, other: &Series) -> usize {
+        self.labels.iter().filter(|(name, value)| other.labels.get(*name) == Some(value)).count()
     }
 }
 
@@ -243,7 +261,8 @@ impl Answer {
         if self.series.len() > limits::SERIES { Err(members::too_many()) } else { Ok(()) }
     }
 
-    /// `[1711843200, "1048576"]`. `None` for `NaN`, which Prometheus gives for a missing value.
+    /// `[1711843200, "1048576"]`. `None` for `NaN`, which Prometheus gives for a missing value, and for
+    /// the -1 that Java gives for a maximum that is not set.
     fn sample(&mut self, json: &mut Json<impl Read>) -> Result<Option<(f64, f64)>> {
         self.allowance.take()?;
         let (mut text, mut numbers) = (Vec::new(), Vec::new());
@@ -255,7 +274,7 @@ impl Answer {
             }
         }
         match numbers[..] {
-            [Some(_), Some(value)] if !value.is_finite() => Ok(None),
+            [Some(_), Some(value)] if !value.is_finite() || value == -1.0 => Ok(None),
             [Some(time), Some(value)] if (0.0..1e11).contains(&time) && value >= 0.0 => {
                 Ok(Some((time, value)))
             }

@@ -98,6 +98,19 @@ fn obtained(range: Range<u64>) {
     });
 }
 
+/// Call this after a request has failed. An allocator's failure is its heap's to report.
+#[cold]
+fn refused(bytes: usize) {
+    if std::io::Error::last_os_error().raw_os_error() == Some(libc::ENOMEM) {
+        sys::preserving_errno(|| {
+            let caller = Caller::new().filter(|caller| caller.thread.is_some())?;
+            let stack = caller.stack();
+            caller.mappings()?.refuse(bytes as u64, caller.pool, stack);
+            Some(())
+        });
+    }
+}
+
 /// Call this before the range is given up: afterwards another thread may obtain it, and record that.
 fn releasing(range: Range<u64>) {
     sys::preserving_errno(|| {
@@ -142,6 +155,9 @@ pub unsafe extern "C" fn mmap(
     };
     if start != libc::MAP_FAILED {
         obtained(pages(start, bytes));
+    } else if flags & libc::MAP_HUGETLB == 0 {
+        // Programs ask for huge pages only to see whether there are any.
+        refused(bytes);
     }
     start
 }

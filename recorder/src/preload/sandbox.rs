@@ -93,6 +93,10 @@ pub unsafe extern "C" fn prctl(option: c_int, a: usize, b: usize, c: usize, d: u
             libc::PR_SET_SECCOMP => {
                 confine(filter_of(a, b), |result| result == 0, move || call().into()) as c_int
             }
+            libc::PR_SET_TSC => {
+                sys::deny_clock();
+                call()
+            }
             _ => call(),
         }
     }
@@ -118,6 +122,10 @@ pub unsafe extern "C" fn syscall(
             (libc::SYS_seccomp, libc::SECCOMP_SET_MODE_STRICT) => None,
             (libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER) => Some(c),
             (libc::SYS_prctl, option) if option == libc::PR_SET_SECCOMP as u32 => filter_of(b, c),
+            (libc::SYS_prctl, option) if option == libc::PR_SET_TSC as u32 => {
+                sys::deny_clock();
+                return real(number, a, b, c, d, e, f);
+            }
             _ => return real(number, a, b, c, d, e, f),
         };
         // Success can be a descriptor. The id of a thread that refused the filter looks the same,

@@ -19,10 +19,10 @@ use poolscope_schema::spool::{self, Drain, ExitCensus, Progress, Source, Stop, w
 use poolscope_schema::{Body, Fact, FactNote, Note, NoteEncoder};
 
 use super::budget::{Refusal, Store, TraceId};
-use super::records;
 use super::resident::{Need, Resident};
 use super::system::{Cgroup, System};
 use super::watch::Watch;
+use super::{procfs, records};
 use crate::spool::ring::{Ring, Until};
 use crate::spool::{SpoolDir, private_file};
 use crate::sys::{self, Mapping, Status};
@@ -71,6 +71,8 @@ pub struct Job {
     /// The process is unrecorded, and the trace has only what can be seen from outside.
     is_of_stray: bool,
     has_named_gpus: bool,
+    /// The thread through which `/proc` shows the memory, once the first one has ended.
+    other_thread: Option<u64>,
 }
 
 /// True if `path` is a spool whose header is complete.
@@ -150,6 +152,7 @@ impl Job {
             is_closing: has_end,
             is_of_stray: false,
             has_named_gpus: false,
+            other_thread: None,
         })
     }
 
@@ -167,6 +170,11 @@ impl Job {
 
     pub fn watch(&self) -> Watch {
         self.watch
+    }
+
+    /// The id under which `/proc` shows the process's memory.
+    pub fn memory_id(&self) -> u64 {
+        self.other_thread.unwrap_or(self.watch.pid)
     }
 
     pub fn look(&mut self) {
@@ -227,8 +235,9 @@ impl Job {
 
     pub fn sample(&mut self, system: &mut System) {
         if !self.has_ended() && self.watch.is_visible() {
-            let cgroup = self.cgroup.get_or_insert_with(|| system.cgroup_of(self.watch.pid));
-            let sample = system.sample(self.watch.pid, cgroup);
+            let id = self.memory_id();
+            let cgroup = self.cgroup.get_or_insert_with(|| system.cgroup_of(id));
+            let sample = system.sample(id, cgroup);
             self.resident.note_limit(&sample);
             if !sample.devices.is_empty() && !std::mem::replace(&mut self.has_named_gpus, true) {
                 system.gpus().into_iter().for_each(|gpu| self.fact(Fact::Gpu(gpu)));
@@ -309,14 +318,16 @@ impl Job {
         // In another pid namespace, or under a `/proc` that hides it, the pid is not this process.
         if self.resident.rss_bytes == 0 && !self.watch.is_visible() {
             if self.is_same_image() && !std::mem::replace(&mut self.resident.is_closed, true) {
-                self.fact(Fact::Unseen(Unseen::new(
-                    Cause::NoCensus,
-                    "the sealer's /proc does not show the process",
-                )));
+                let reason = "it is in another pid namespace, or the sealer's /proc hides it";
+                self.fact(Fact::Unseen(Unseen::new(Cause::NoCensus, "").because(reason)));
             }
             return None;
         }
-        let status = Status::read(&format!("/proc/{}/status", self.watch.pid))?;
+        let read = |id: u64| Status::read(&format!("/proc/{id}/status"));
+        let status = read(self.memory_id()).or_else(|| {
+            self.other_thread = procfs::id_with_memory(self.watch.pid);
+            read(self.other_thread?)
+        })?;
         (status.peak_rss_bytes <= self.resident.peak_bytes() || self.is_same_image())
             .then_some(status)
     }

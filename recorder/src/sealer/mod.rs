@@ -12,7 +12,8 @@ mod job;
 mod marks;
 mod nvml;
 mod others;
-mod procfs;
+mod peaks;
+pub(crate) mod procfs;
 mod proxy;
 mod records;
 mod resident;
@@ -171,6 +172,7 @@ impl Sealer {
         }
 
         self.rest = self.rota.tend(&mut self.jobs, self.spool_dir.get(Counter::CommandPid));
+        peaks::note_ended(&self.jobs, &self.spool_dir);
         self.store.tend();
         let (spool_dir, store, encoders, set_aside) =
             (&self.spool_dir, &mut self.store, &mut self.encoders, &mut self.set_aside);
@@ -236,9 +238,10 @@ impl Sealer {
         let spool_dir = self.spool_dir.clone();
         let overdue = self.strays.overdue(&spool_dir);
         self.adopt_arrivals();
+        let all: Vec<_> = self.jobs.iter().map(Job::watch).collect();
         let mut strays: Vec<Stray> = overdue
             .into_iter()
-            .filter_map(|launch| self.strays.confirm(&spool_dir, launch))
+            .filter_map(|launch| self.strays.confirm(&spool_dir, launch, &all))
             .collect();
         if strays.is_empty() {
             let watches: Vec<_> =
@@ -247,6 +250,7 @@ impl Sealer {
         }
         let mut others = None::<Digest>;
         for mut stray in strays {
+            spool_dir.set(Counter::HasStrays, 1);
             let is_left = |job: &&mut Job| {
                 job.watch().pid == stray.pid && job.watch().has_let_go() && !job.has_ended()
             };
@@ -311,7 +315,7 @@ impl Sealer {
         let status =
             self.spool_dir.get(Counter::CommandStatus).checked_sub(1).map(|status| status as i32);
         if status.is_some() {
-            self.rota.credit_command(&mut self.jobs, &self.spool_dir);
+            peaks::credit_command(&mut self.jobs, &self.spool_dir);
         }
         let is_awaited = status.is_none()
             && command_pid != 0

@@ -7,6 +7,8 @@ const FORKED_WITHOUT_EXEC: u64 = 0x40;
 
 /// A process that is alive.
 pub struct Stat {
+    /// The first 15 bytes of its program's file name, unless it has changed that.
+    pub name: Vec<u8>,
     pub parent: u64,
     pub start_ticks: u64,
     pub is_asleep: bool,
@@ -19,10 +21,13 @@ pub struct Stat {
 pub fn stat(pid: u64) -> Option<Stat> {
     let text = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let start_ticks = poolscope_schema::spool::start_ticks(&text)?;
-    let fields = str::from_utf8(text.rsplit(|&byte| byte == b')').next()?).ok()?;
+    let (from, to) =
+        (text.iter().position(|&b| b == b'(')?, text.iter().rposition(|&b| b == b')')?);
+    let fields = str::from_utf8(&text[to + 1..]).ok()?;
     let fields: Vec<&str> = fields.split_whitespace().collect();
     let number = |index: usize| fields.get(index)?.parse::<u64>().ok();
     Some(Stat {
+        name: text.get(from + 1..to)?.to_vec(),
         parent: number(1)?,
         start_ticks,
         is_asleep: fields[0] == "S",
@@ -54,6 +59,17 @@ pub fn newest_pid() -> Option<u64> {
 }
 
 pub fn pids() -> Vec<u64> {
-    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    numbered("/proc")
+}
+
+/// The id under which `/proc` shows a process's memory. If its first thread has ended, that is
+/// another thread's.
+pub fn id_with_memory(pid: u64) -> Option<u64> {
+    let has_memory = |id: &u64| crate::sys::Status::read(&format!("/proc/{id}/status")).is_some();
+    numbered(&format!("/proc/{pid}/task")).into_iter().find(has_memory)
+}
+
+fn numbered(directory: &str) -> Vec<u64> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }

@@ -14,7 +14,6 @@ use poolscope_schema::fact::{Cause, HeapUse, Unseen};
 use super::census::{Count, Counted, ModuleFiles};
 use super::job::Job;
 use super::resident::{Need, QUICK_LOOK_US};
-use crate::spool::{Counter, SpoolDir};
 use crate::sys;
 
 /// Censuses get one part in this many of a core. The rest of the 1% is for looking at RSS.
@@ -32,8 +31,6 @@ pub struct Rota {
     earned_until: Instant,
     /// The highest RSS of any census so far.
     largest_bytes: u64,
-    /// The highest peak RSS of the process images that have ended.
-    ended_peak_bytes: u64,
     under_way: Option<UnderWay>,
     files: ModuleFiles,
 }
@@ -48,14 +45,7 @@ struct UnderWay {
 impl Rota {
     pub fn new() -> Rota {
         let (earned_until, files) = (Instant::now(), ModuleFiles::default());
-        Rota {
-            balance_us: OPENING_US,
-            earned_until,
-            largest_bytes: 0,
-            ended_peak_bytes: 0,
-            under_way: None,
-            files,
-        }
+        Rota { balance_us: OPENING_US, earned_until, largest_bytes: 0, under_way: None, files }
     }
 
     /// Looks at the processes that are due, and takes a slice of a census. Returns how long the
@@ -64,9 +54,6 @@ impl Rota {
         let earned = self.earned_until.elapsed() / EARNING_DIVISOR;
         self.earned_until += earned * EARNING_DIVISOR;
         self.balance_us = (self.balance_us + earned.as_micros() as i64).min(MOST_SAVED_US);
-
-        let ended = jobs.iter().filter(|job| job.has_ended()).map(|job| job.resident.peak_bytes());
-        self.ended_peak_bytes = ended.fold(self.ended_peak_bytes, u64::max);
 
         let pause_us = (QUICK_LOOK_US * jobs.len().div_ceil(2) as u64).min(LONGEST_PAUSE_US);
         let sleep_us = jobs.iter_mut().filter_map(|job| job.look_at_rss(pause_us)).min();
@@ -87,25 +74,6 @@ impl Rota {
         self.balance_us -= cpu_before.map_or(0, cpu_since_us) as i64;
         let has_more = self.under_way.is_some() || jobs.iter().any(Job::awaits_exit_census);
         Duration::from_micros(if has_more { 0 } else { sleep_us.unwrap_or(LONGEST_PAUSE_US) })
-    }
-
-    /// Gives the command's last image the peak that its parent learnt, unless that may be the peak of
-    /// an earlier image or of a child.
-    pub fn credit_command(&self, jobs: &mut [Job], spool_dir: &SpoolDir) {
-        let (pid, peak_bytes) =
-            (spool_dir.get(Counter::CommandPid), spool_dir.get(Counter::CommandPeakBytes));
-        let images =
-            jobs.iter().enumerate().filter(|(_, job)| job.watch().pid == pid && peak_bytes > 0);
-        let Some((last, _)) = images.max_by_key(|(_, job)| job.watch().start_us) else { return };
-        let others = jobs.iter().enumerate().filter(|&(index, _)| index != last);
-        let others = others.map(|(_, job)| job.peak_bytes()).fold(self.ended_peak_bytes, u64::max);
-        // Children that were not recorded may have been of any size.
-        let knows_children =
-            jobs[last].watch().is_writer || spool_dir.get(Counter::CommandHadChildren) == 0;
-        let job = &mut jobs[last];
-        if knows_children && peak_bytes > others + others / 10 && !job.has_stated_peak() {
-            job.resident.ended_with(peak_bytes, job.now_us());
-        }
     }
 
     /// Also lets those go that wait for a census which there is no time for.
@@ -142,7 +110,7 @@ impl Rota {
         let job = &jobs[index];
         let has_relatives =
             jobs.iter().any(|other| job.was_forked_from(other) || other.was_forked_from(job));
-        match Count::begin(job.watch().pid, has_relatives || job.was_forked(), &mut self.files) {
+        match Count::begin(job.memory_id(), has_relatives || job.was_forked(), &mut self.files) {
             Ok(count) => {
                 let spool_path = job.spool_path().to_owned();
                 self.under_way = Some(UnderWay { spool_path, need, count, cpu_us: 0 });
@@ -190,12 +158,12 @@ fn cpu_since_us(before: Duration) -> u64 {
 
 /// A census failed. Unless the process has just ended, its pages are closed to us.
 fn give_up(job: &mut Job, need: Need, error: &io::Error) {
-    let has_memory = sys::Status::read(&format!("/proc/{}/status", job.watch().pid)).is_some();
+    let has_memory = sys::Status::read(&format!("/proc/{}/status", job.memory_id())).is_some();
     let is_refused =
         matches!(error.kind(), io::ErrorKind::PermissionDenied | io::ErrorKind::NotFound);
     if is_refused && has_memory && job.is_same_image() {
         job.resident.is_closed = true;
-        job.fact(Fact::Unseen(Unseen::new(Cause::NoCensus, error.to_string())));
+        job.fact(Fact::Unseen(Unseen::new(Cause::NoCensus, "").because(error.to_string())));
     }
     // It gets no other census until a look has found it alive.
     job.resident.rss_bytes = 0;

@@ -30,6 +30,9 @@ const SEARCH_INTERVAL: Duration = Duration::from_millis(100);
 /// A forked child without events gets a trace once it has this many resident pages.
 const LARGE_FORK_PAGES: u64 = 4096;
 const MAX_ARRIVALS: usize = 4096;
+const MOST_GENERATIONS: usize = 64;
+/// The kernel keeps this much of a program's name.
+const NAME_BYTES: usize = 15;
 
 pub struct Stray {
     /// 0 if it is not known.
@@ -89,7 +92,13 @@ impl Strays {
         spool_dir.launches().filter(|launch| is_overdue(launch)).collect()
     }
 
-    pub fn confirm(&mut self, spool_dir: &SpoolDir, launch: Launch) -> Option<Stray> {
+    /// `watches` are those of all the traces that are open.
+    pub fn confirm(
+        &mut self,
+        spool_dir: &SpoolDir,
+        launch: Launch,
+        watches: &[Watch],
+    ) -> Option<Stray> {
         let is_replaced = self.has_arrived(&launch);
         self.suspects.remove(&launch.pid);
         // A launcher may announce a program after that has already told of its failure.
@@ -97,9 +106,28 @@ impl Strays {
         (spool_dir.strike(launch.ticket)
             && (launch.outlook.is_final() || !(is_replaced || is_told)))
             .then(|| Stray {
-                pid: launch.pid,
+                pid: if self.is_here(spool_dir, &launch, watches) { launch.pid } else { 0 },
                 unseen: Some(describe(launch.outlook, launch.program)),
                 is_replaced,
+            })
+    }
+
+    /// False if the launch's id belongs to some other process. A launcher in a pid namespace of its own
+    /// gives an id that means something else here, and a stranger must never be recorded.
+    fn is_here(&self, spool_dir: &SpoolDir, launch: &Launch, watches: &[Watch]) -> bool {
+        let Some(stat) = procfs::stat(launch.pid) else { return true };
+        let file_name = launch.program.rsplit('/').next().unwrap_or_default().as_bytes();
+        // A daemon has lost its parents, so it is known by its name, if it is no older than the run.
+        let has_its_name = stat.name == file_name[..file_name.len().min(NAME_BYTES)]
+            && watches.iter().any(|watch| watch.is_writer && watch.process().1 <= stat.start_ticks);
+        let upward = |(_, own): &(u64, Stat)| Some((own.parent, procfs::stat(own.parent)?));
+        let mut line =
+            std::iter::successors(Some((launch.pid, stat)), upward).take(MOST_GENERATIONS);
+        has_its_name
+            || line.any(|(pid, own)| {
+                self.family.contains_key(&pid)
+                    || pid == spool_dir.get(Counter::CommandPid)
+                    || watches.iter().any(|watch| watch.process() == (pid, own.start_ticks))
             })
     }
 
@@ -125,7 +153,9 @@ impl Strays {
             return Vec::new();
         }
         self.last_search = Some(Instant::now());
-        let announced: HashSet<u64> = spool_dir.launches().map(|launch| launch.pid).collect();
+        let launches =
+            spool_dir.launches().filter(|launch| self.is_here(spool_dir, launch, watches));
+        let announced: HashSet<u64> = launches.map(|launch| launch.pid).collect();
         if std::mem::replace(&mut self.newest_pid, procfs::newest_pid()) != self.newest_pid {
             self.sort_new_processes(watches, &announced);
         }

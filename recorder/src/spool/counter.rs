@@ -57,4 +57,8 @@ pub enum Counter {
     StalledAt,
     /// 1 while `record --exec` is still itself, and has not become the command.
     IsHandingOver,
+    /// The highest peak RSS of the process images that have ended.
+    EndedPeakBytes,
+    /// Set once a process has been found that runs unrecorded.
+    HasStrays,
 }

@@ -159,6 +159,11 @@ pub fn deny(needs: u64) {
     DENIED.fetch_or(needs & EVERY_NEED, SeqCst);
 }
 
+/// Call this before `prctl(PR_SET_TSC)`, after which reading a fine clock may crash the process.
+pub fn deny_clock() {
+    deny(Need::Clock.bit());
+}
+
 /// A bit for each need that the filter denies.
 pub fn denied_by(program: &[sock_filter]) -> u64 {
     let is_denied = |need: &Need| {

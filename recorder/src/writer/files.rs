@@ -164,7 +164,9 @@ fn prepare_spool(
         locked && matches!(File::open(path)?.try_lock_shared(), Err(TryLockError::WouldBlock));
     ring.word(word::LOCK_LASTS).store(lasts.into(), Relaxed);
     ring.word(word::PID).store(pid.into(), Relaxed);
-    let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
+    // In a pid namespace that kept the outer `/proc`, the process's own id is another's there.
+    let name = if is_writer { "self".to_owned() } else { pid.to_string() };
+    let stat = fs::read(format!("/proc/{name}/stat")).unwrap_or_default();
     ring.word(word::START_TICKS).store(spool::start_ticks(&stat).unwrap_or(0), Relaxed);
     Ok(mapping)
 }

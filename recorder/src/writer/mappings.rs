@@ -132,6 +132,11 @@ impl<'a> Mappings<'a> {
         }
     }
 
+    /// Records a request that the kernel had no room for.
+    pub fn refuse(&self, bytes: u64, pool: PoolId, stack: Option<StackId>) {
+        self.write(Kind::Failed, Flags::NONE, 0, &Mapped { end: bytes, pool, stack, known_to: 0 });
+    }
+
     /// The addresses of the mapping that begins at `start`.
     pub fn starting_at(&self, start: u64) -> Option<Range<u64>> {
         self.table.by_start.get(&start).map(|mapped| start..mapped.end)
@@ -152,7 +157,7 @@ impl<'a> Mappings<'a> {
             address: start,
             time_us: session.now_us(),
             thread: self.thread,
-            stack: mapped.stack.filter(|_| kind == Kind::Allocate),
+            stack: mapped.stack.filter(|_| kind != Kind::Free),
             ..Default::default()
         };
         let output = &session.output;

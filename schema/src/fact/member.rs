@@ -9,4 +9,6 @@ pub struct Member {
     pub series: String,
     /// The most that it may hold, where the log says so.
     pub limit_bytes: Option<u64>,
+    /// Its values are the memory that is free, so a leak makes them fall.
+    pub is_free: bool,
 }

@@ -53,6 +53,10 @@ pub enum Cause {
     /// `attach` could not load the recorder into a process. The reason's first line says why, and
     /// its second what would permit it.
     NotEntered,
+    /// The process that `attach` recorded had children. The reason names the first of them.
+    Children,
+    /// By the kernel's count, a descendant of the command reached an RSS of `bytes`, and no trace has that.
+    HigherPeak,
 }
 
 impl Unseen {

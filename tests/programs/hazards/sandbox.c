@@ -1,9 +1,10 @@
 /* sandbox HOW FILTER [PROGRAM...]: confines itself with seccomp, and then allocates or runs PROGRAM.
  *
- * HOW is prctl, syscall, strict, or unnoticed (by an instruction of its own, which no hook sees).
+ * HOW is prctl, syscall, strict, unnoticed (by an instruction of its own, which no hook sees), or
+ * clockless (no filter, but reading the processor's clock is forbidden).
  * FILTER is what stays allowed:
  *   least       what this program and glibc's malloc need
- *   documented  that, and the calls that docs/commands/record.md lists for hooks
+ *   documented  that, and the calls that docs/coverage.md lists for hooks
  *   errors      as least, but other calls fail instead of killing
  *   launcher    as least, and what it takes to load a program
  *   most        all but ptrace and process_vm_readv */
@@ -54,6 +55,7 @@ static void confine(const char *how, const char *filter) {
     if (!strcmp(how, "prctl")) CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0);
     if (!strcmp(how, "syscall")) CHECK(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &program) == 0);
     if (!strcmp(how, "unnoticed")) CHECK(unnoticed_seccomp(SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &program) == 0);
+    if (!strcmp(how, "clockless")) CHECK(prctl(PR_SET_TSC, PR_TSC_SIGSEGV) == 0);
     if (!strcmp(how, "strict")) CHECK(prctl(PR_SET_SECCOMP, SECCOMP_MODE_STRICT) == 0);
 }
 

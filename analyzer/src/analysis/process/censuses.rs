@@ -51,7 +51,7 @@ pub fn has_census(trace: &Trace) -> bool {
 /// Why the process's pages could not be read, if they could not.
 pub(super) fn refusal(trace: &Trace) -> Option<&str> {
     trace.meta().facts.iter().find_map(|(_, fact)| match fact {
-        Fact::Unseen(unseen) if unseen.cause == Cause::NoCensus => Some(unseen.subject.as_str()),
+        Fact::Unseen(unseen) if unseen.cause == Cause::NoCensus => Some(unseen.reason.as_str()),
         _ => None,
     })
 }

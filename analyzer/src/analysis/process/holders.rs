@@ -208,6 +208,7 @@ fn name(trace: &Trace, owner: &Owner) -> String {
         Owner::UnrecordedHeap => {
             "(heap that was not recorded; `record --pools heap,tensors` follows it)".to_owned()
         }
+        Owner::OlderHeap => "(heap from before the recording, or idle)".to_owned(),
         Owner::Unknown => "(anonymous memory whose mapping was not seen)".to_owned(),
         Owner::Uncounted => "(counted by the kernel, but found by no census)".to_owned(),
         Owner::Region { kind, name } => match kind {

@@ -3,6 +3,7 @@
 use foldhash::HashSet;
 use poolscope_schema::Columns;
 use poolscope_schema::fact::{Pages, Region, RegionKind};
+use poolscope_schema::note::Basis;
 
 use super::book::{Layer, Placed, Role};
 use super::parts::Part;
@@ -22,16 +23,18 @@ pub(super) struct Between<'a> {
 
 pub(super) fn join(trace: &Trace, layers: &[Layer], pages: &Pages, between: &Between) -> Tally {
     let heap = layers.iter().map(|layer| layer.rules).find(|rules| rules.is_heap());
+    let lacks_older_blocks =
+        |pool| trace.meta().pool(pool).is_some_and(|own| own.basis == Basis::SinceStart);
     let mut join = Join {
         sheet: Sheet::new(pages, between.later),
         tally: Tally::default(),
         is_outside: trace.meta().is_from_outside(),
         has_stacks: trace.has(Columns::STACK),
         has_arenas: heap.is_none_or(|heap| heap.is_glibc),
-        spare_heap: if heap.is_some_and(|heap| heap.role == Role::Heap) {
-            Owner::Idle
-        } else {
-            Owner::UnrecordedHeap
+        spare_heap: match heap.filter(|heap| heap.role == Role::Heap) {
+            Some(heap) if lacks_older_blocks(heap.pool) => Owner::OlderHeap,
+            Some(_) => Owner::Idle,
+            None => Owner::UnrecordedHeap,
         },
     };
     for layer in layers.iter().filter(|layer| layer.rules.role != Role::HeapMappings) {

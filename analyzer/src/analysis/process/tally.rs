@@ -20,6 +20,8 @@ pub(super) enum Owner {
     FreedTensors,
     /// Any other heap that is not recorded.
     UnrecordedHeap,
+    /// Heap that is idle, or holds blocks from before the recording, whose total is not known.
+    OlderHeap,
     /// A file, a stack or the like, which no pool holds.
     Region {
         kind: RegionKind,
@@ -42,7 +44,9 @@ impl Owner {
                 RegionKind::Recorder => Part::Recorder,
                 _ => Part::Mapped,
             },
-            Owner::UnrecordedHeap | Owner::Unknown | Owner::Uncounted => Part::Unexplained,
+            Owner::UnrecordedHeap | Owner::OlderHeap | Owner::Unknown | Owner::Uncounted => {
+                Part::Unexplained
+            }
         }
     }
 }

@@ -57,6 +57,24 @@ impl Site {
         rank::makes_autograd_nodes(&self.frames)
     }
 
+    /// True if its blocks are as large as the arenas of Python's small objects: before 3.10, or since.
+    pub fn has_python_arenas_size(&self) -> bool {
+        [256 << 10, 1 << 20]
+            .into_iter()
+            .any(|bytes: u64| self.blocks.saturating_mul(bytes) == self.bytes)
+    }
+
+    /// True if Java's or Node's garbage collector takes this memory for its heap.
+    pub fn grows_collected_heap(&self) -> bool {
+        let is_collectors = |frame: &Frame| {
+            let function = frame.function.as_deref().unwrap_or_default();
+            ["v8::internal::MemoryAllocator::", "os::commit_memory", "os::pd_commit_memory"]
+                .iter()
+                .any(|start| function.starts_with(start))
+        };
+        self.frames.iter().any(is_collectors)
+    }
+
     /// What the site called to get its memory, unless that was the allocator itself.
     pub fn callee(&self) -> Option<&Frame> {
         let inner = self.frames.get(..self.own_frame?)?;

@@ -59,7 +59,14 @@ fn finding(trend: &Trend, limit: u64, speaks_for_rss: bool) -> Finding {
         }
         return finding(if bytes > limit { Ruling::Failed } else { Ruling::Passed }, Some(bytes));
     }
-    let Some(shape) = &trend.shape else { return finding(Ruling::Skipped, None) };
+    let Some(shape) = &trend.shape else {
+        let rise_bytes = trend.brief_rise_bytes().filter(|&bytes| bytes > limit);
+        return finding(rise_bytes.map_or(Ruling::Skipped, |_| Ruling::Unknown), rise_bytes);
+    };
+
+    if let Some(row) = trend.site_that_takes_over().filter(|row| row.site.bytes > limit) {
+        return finding(Ruling::Unknown, Some(row.site.bytes));
+    }
 
     // Idle heap is not live, but growth that nothing explains may be.
     let unexplained = trend.footprint.as_ref().filter(|own| {

@@ -16,7 +16,7 @@ pub use baseline::{Baseline, Peaks};
 use finding::measured;
 pub use finding::{Finding, Gate, Ruling};
 
-use crate::analysis::outcome::Status;
+use crate::analysis::outcome::{Status, refused_mapping_bytes};
 use crate::analysis::reach::is_prelude;
 use crate::analysis::summary::{self, PoolReport, TraceSummary};
 use crate::scan::{Coverage, Filter, Progress};
@@ -118,8 +118,13 @@ impl Limits {
         if let Some(limit) = self.growth_bytes {
             findings.extend(growth::findings(trace, filter, only_process, limit));
         }
-        if let Some(limit) = self.failed_allocations.filter(|_| summary.outcome.oom_killed) {
-            let detail = Some("the kernel's OOM killer ended the process".to_owned());
+        let cause = match summary.outcome.oom_killed {
+            true => Some("the kernel's OOM killer ended the process"),
+            false => refused_mapping_bytes(trace)
+                .map(|_| "the process ended after it was refused a mapping"),
+        };
+        if let Some((limit, cause)) = self.failed_allocations.zip(cause) {
+            let detail = Some(cause.to_owned());
             let killed = measured(Gate::FailedAllocations, None, limit);
             findings.push(Finding { outcome: Ruling::Failed, detail, ..killed });
         }

@@ -10,13 +10,26 @@ use crate::units::{self, size};
 /// How the advice on idle memory begins while its kind is not known.
 pub(super) const HOLDS_IDLE: &str = "The allocator holds";
 pub(super) const ALL_CLEAR: &str = "No leak was seen. ";
-/// Before Python 3.10, and since.
-const PYTHON_ARENA_BYTES: [u64; 2] = [256 << 10, 1 << 20];
 
+pub const PYTHON_ARENAS: &str = "These are the arenas that hold Python's small objects. Each is \
+    charged to the line that first needed it, which may only be near the one that keeps the objects. \
+    To be sure, record with `PYTHONMALLOC=malloc`.";
 pub(super) const KEPT_GRAPH: &str = "A tensor that still has its autograd graph is being kept, and the \
     graph with it. Keep `loss.item()` or `tensor.detach()` instead, and evaluate under `torch.no_grad()`.";
 
 pub(super) fn advise(trend: &Trend) -> Vec<String> {
+    sentences(trend).iter().map(|sentence| with_input(sentence, &trend.path)).collect()
+}
+
+/// Puts the trace's path into the commands of `text`, so that they work when pasted.
+pub(super) fn with_input(text: &str, path: &str) -> String {
+    let path = shlex::try_quote(path).unwrap_or_default();
+    ["why", "top", "blocks", "replay"].iter().fold(text.to_owned(), |text, command| {
+        text.replace(&format!("`poolscope {command}"), &format!("`poolscope {command} {path}"))
+    })
+}
+
+fn sentences(trend: &Trend) -> Vec<String> {
     let (point, mut advice) = (trend.series.point, Vec::new());
     if trend.rule == Rule::Thresholds && trend.default_verdict != trend.verdict {
         advice.push(format!(
@@ -53,6 +66,9 @@ pub(super) fn advise(trend: &Trend) -> Vec<String> {
             let longer =
                 format!("Record a longer run, of at least twice {}", trend.series.extent());
             advice.push(match trend.rows.iter().any(|row| row.evidence.is_bounded()) {
+                _ if trend.site_that_takes_over().is_some() => {
+                    format!("{longer}, to see whether that site stops when the others have.")
+                }
                 true => format!("{longer}, to see where it levels off."),
                 false => format!(
                     "{longer}. Growth of {} fits these figures, but so does wandering, or one long cycle.",
@@ -73,7 +89,7 @@ pub(super) fn advise(trend: &Trend) -> Vec<String> {
         advice.push(format!("See what happens at {place}: the level moves by {change}."));
     }
     if trend.series.ran_out {
-        advice.push("This run did run out of memory: `poolscope why` tells how.".into());
+        advice.push("This run ran out of memory. `poolscope why` explains that.".into());
     }
     if let Some(limit) = &trend.limit {
         let can_be_timed = limit.time_left_us.is_some() || point != "window";
@@ -169,24 +185,19 @@ fn growth(trend: &Trend, advice: &mut Vec<String>) {
                 .into()
         }
         (None, Some(_)) => {
-            "No call site clearly grew. Record with `--stacks all`, or see `poolscope top --since`."
+            "No call site clearly grew. Record with `--stacks all`, or see `poolscope top --at end`."
                 .into()
         }
         (None, None) => "A bare series cannot say who holds the memory. Run the job under \
                          `poolscope record`, and `trend` will name the call sites that grew."
             .into(),
     });
-    let is_arenas = |row: &SiteTrend| {
-        PYTHON_ARENA_BYTES
-            .iter()
-            .any(|bytes| row.site.blocks.saturating_mul(*bytes) == row.site.bytes)
-    };
-    let is_python = trend.series.hides_small_objects && trend.series.description.is_mappings();
-    if is_python && trend.rows.first().is_some_and(is_arenas) {
+    advice.extend(trend.grows_in_python_arenas().then(|| PYTHON_ARENAS.to_owned()));
+    if trend.rows.first().is_some_and(|row| row.site.grows_collected_heap()) {
         advice.push(
-            "These are the arenas that hold Python's small objects. Each is charged to the line that \
-             first needed it, which may only be near the one that keeps the objects. To be sure, \
-             record with `PYTHONMALLOC=malloc`."
+            "This is the heap of a garbage collector, which also grows for a while without any leak. \
+             To be sure, cap it (`-Xmx` in Java, `--max-old-space-size` in Node), and see whether the \
+             program then runs out."
                 .into(),
         );
     }

@@ -1,6 +1,6 @@
 //! Adds to a trend which kind of idle memory the heap has.
 
-use super::advice::HOLDS_IDLE;
+use super::advice::{HOLDS_IDLE, with_input};
 use super::{Trend, Verdict};
 use crate::analysis::blocks::heap::HeapPages;
 use crate::diagnose::idle::{MOST_PINNERS, explain, usual_remedy};
@@ -16,10 +16,9 @@ impl Trend {
         }
         let Some(pages) = HeapPages::most_idle(trace, MOST_PINNERS) else { return };
         let remedy = usual_remedy(&pages).map(|text| {
-            format!(
-                "{text} `poolscope why` tests such fixes on this recording, and `poolscope blocks --at end` \
-                 shows what pins the heap."
-            )
+            let next = "`poolscope why` tests such fixes on this recording, and `poolscope blocks \
+                        --at end` shows what pins the heap.";
+            format!("{text} {}", with_input(next, &self.path))
         });
         self.advice.retain(|one| !one.starts_with(HOLDS_IDLE));
         // A leak matters more.

@@ -1,6 +1,7 @@
 //! The instants at which a pool's call sites are compared.
 
-use poolscope_schema::PoolId;
+use poolscope_schema::chunk::ChunkDecoder;
+use poolscope_schema::{Columns, Flags, Kind, PoolId, Shape};
 
 use super::series::{Row, Series};
 use super::shape::LEAST_POINTS;
@@ -37,7 +38,12 @@ impl Instants {
         let kept = (outlined > series.rows.len() / 2).then(|| kept(trace, pool, &series.rows));
         let kept = kept.filter(|all| all.len() >= LEAST_POINTS);
         let are_kept = kept.is_some();
-        let mut all = kept.unwrap_or_else(|| troughs(&series.rows, outlined));
+        let mut all = kept.unwrap_or_else(|| {
+            let (all, mut decoder) = (troughs(&series.rows, outlined), ChunkDecoder::default());
+            all.into_iter()
+                .map(|one| after_resize(trace, pool, one, &mut decoder).unwrap_or(one))
+                .collect()
+        });
 
         // A program may begin to free its hoard in the last windows.
         let noise_bytes = usual_move(all.iter().map(|one| one.bytes));
@@ -70,6 +76,28 @@ fn troughs(rows: &[Row], first: usize) -> Vec<Instant> {
         Instant { next_seq: floor.next_seq, bytes: floor.bytes, row, time_us: rows[row].time_us }
     };
     (first..end).step_by(stride).filter_map(lowest).map(instant).collect()
+}
+
+/// A `realloc` is a free and an allocation, and between them its block seems to be gone. If `trough`
+/// lies there, this gives the instant after the allocation.
+fn after_resize(
+    trace: &Trace,
+    pool: PoolId,
+    trough: Instant,
+    decoder: &mut ChunkDecoder,
+) -> Option<Instant> {
+    let pieces = trace.pieces();
+    let piece = pieces.get(pieces.partition_point(|own| own.seqs.end <= trough.next_seq))?;
+    let batch = trace.batch(piece, Columns::NONE, decoder)?;
+    let index = Some(batch.index_of(trough.next_seq)).filter(|&index| index < batch.len())?;
+    let next: &Shape = batch.shape(index);
+    (next.pool == pool && next.kind == Kind::Allocate && next.flags.has(Flags::REALLOC)).then(
+        || Instant {
+            next_seq: batch.seq(index).saturating_add(1),
+            bytes: trough.bytes.saturating_add(next.block_bytes),
+            ..trough
+        },
+    )
 }
 
 /// The instants of the site history, and more at the same spacing in the stretch that has events.

@@ -6,6 +6,7 @@ mod instants;
 mod joined;
 mod levels;
 mod limit;
+mod lives;
 mod metrics;
 mod of_log;
 mod of_pool;
@@ -29,9 +30,11 @@ use std::fmt;
 
 use serde::{Serialize, Serializer};
 
+pub use advice::PYTHON_ARENAS;
 pub use instants::Instant;
 pub use limit::Limit;
 pub use metrics::{Metrics, rolling_means};
+pub(super) use of_pool::hides_small_objects;
 pub use of_samples::Measure;
 pub use residence::PartChange;
 use residence::{Residence, change_of};
@@ -292,6 +295,9 @@ impl Trend {
         shape.iter_mut().filter(|_| is_level).for_each(|shape| shape.course = Course::Level);
         let default_verdict = match shape.as_ref().map(|shape| shape.course) {
             _ if found.slopes.is_some() => Verdict::MonotonicGrowth,
+            _ if found.sites.rows.iter().any(SiteTrend::takes_over) => {
+                Verdict::InsufficientEvidence
+            }
             _ if found.footprint.is_some() && series.is_process() => {
                 Verdict::PossibleAllocatorRetention
             }
@@ -361,6 +367,18 @@ impl Trend {
     pub fn may_leak_small_objects(&self) -> bool {
         let grows = |footprint: &Footprint| footprint.measure == "RSS" && footprint.still_growing;
         self.series.hides_small_objects && self.footprint.as_ref().is_some_and(grows)
+    }
+
+    /// True if what grows is the arenas of Python's small objects, whose call sites are only a sample.
+    fn grows_in_python_arenas(&self) -> bool {
+        self.series.hides_small_objects
+            && self.series.description.is_mappings()
+            && self.rows.first().is_some_and(|row| row.site.has_python_arenas_size())
+    }
+
+    /// A site that grows as a leak does, in a pool that does not grow.
+    pub fn site_that_takes_over(&self) -> Option<&SiteTrend> {
+        self.rows.iter().find(|row| row.takes_over())
     }
 
     /// True if what leaks is the nodes of PyTorch's autograd graphs.

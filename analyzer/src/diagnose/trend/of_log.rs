@@ -1,39 +1,71 @@
 //! Makes series of the points that were imported from a table or a log.
 
-use poolscope_schema::Fact;
+use foldhash::HashMap;
+use poolscope_schema::fact::Member;
 use poolscope_schema::note::Point;
 
 use super::of_samples::{Measure, Readings};
 use super::series::{Row, Series, Subject};
+use crate::input::names_memory_in_use;
 use crate::scan::Filter;
 use crate::trace::{At, Trace};
 
 impl Series {
-    /// The trace's first imported series, if it has one. A filter's ids count its rows from 0, and
-    /// windows of `length_us` each keep their highest row.
-    pub fn imported(trace: &Trace, filter: &Filter, length_us: Option<u64>) -> Option<Series> {
-        let (name, points) = trace.meta().series.first()?;
-        Some(Series::of_points(trace, name, points, filter, length_us))
+    /// A series for each member of a log. A trace that declares none has its first series alone.
+    /// A filter's ids count rows from 0, and windows of `length_us` each keep their highest row.
+    pub fn members(trace: &Trace, filter: &Filter, length_us: Option<u64>) -> Vec<Series> {
+        let (all, declared) = (&trace.meta().series, declared(trace));
+        let subject = if declared.len() > 1 { Subject::Member } else { Subject::Bare };
+        let member = |(name, points): &(String, Vec<Point>)| {
+            let Some(member) = declared.get(name.as_str()) else {
+                return declared
+                    .is_empty()
+                    .then(|| Series::of_points(trace, name, points, filter, length_us));
+            };
+            let of = |points| Series {
+                subject,
+                ..Series::of_points(trace, name, points, filter, length_us)
+            };
+            if !member.is_free {
+                let series = of(points);
+                return Some(Series {
+                    limit_bytes: member.limit_bytes.or(series.limit_bytes),
+                    ..series
+                });
+            }
+            let whole_bytes =
+                points.iter().map(|point| point.bytes).max().max(member.limit_bytes)?;
+            let taken = |point: &Point| Point { bytes: whole_bytes - point.bytes, ..point.clone() };
+            let remark = format!(
+                "the log gives free memory, so this judges how much is taken of {}",
+                if member.limit_bytes.is_some() { "the total" } else { "the most that was free" }
+            );
+            let taken: Vec<Point> = points.iter().map(taken).collect();
+            let name = if subject == Subject::Member { name } else { "Memory in use" }.to_owned();
+            let (subject, limit_bytes) = (Subject::Member, Some(whole_bytes));
+            Some(Series { name, subject, limit_bytes, remarks: vec![remark], ..of(&taken) })
+        };
+        all.iter()
+            .take(if declared.is_empty() { 1 } else { all.len() })
+            .filter_map(member)
+            .collect()
     }
 
-    /// The same for each member of a log. A trace that declares none has its first series alone.
-    pub fn members(trace: &Trace, filter: &Filter, length_us: Option<u64>) -> Vec<Series> {
-        let limits: foldhash::HashMap<&str, Option<u64>> = (trace.meta().facts.iter())
-            .filter_map(|(_, fact)| match fact {
-                Fact::Member(member) => Some((member.series.as_str(), member.limit_bytes)),
-                _ => None,
+    /// A table's other columns of memory in use, beside its main one.
+    pub(super) fn other_columns(
+        trace: &Trace,
+        filter: &Filter,
+        length_us: Option<u64>,
+    ) -> Vec<Series> {
+        let declared = declared(trace);
+        let others = trace.meta().series.iter().skip(1);
+        others
+            .filter(|(name, _)| !declared.contains_key(name.as_str()) && names_memory_in_use(name))
+            .map(|(name, points)| Series {
+                subject: Subject::Member,
+                ..Series::of_points(trace, name, points, filter, length_us)
             })
-            .collect();
-        if limits.is_empty() {
-            return Vec::from_iter(Series::imported(trace, filter, length_us));
-        }
-        let subject = if limits.len() > 1 { Subject::Member } else { Subject::Bare };
-        let member = |(name, points): &(String, Vec<Point>)| {
-            let limit_bytes = *limits.get(name.as_str())?;
-            let series = Series::of_points(trace, name, points, filter, length_us);
-            Some(Series { subject, limit_bytes: limit_bytes.or(series.limit_bytes), ..series })
-        };
-        trace.meta().series.iter().filter_map(member).collect()
+            .collect()
     }
 
     fn of_points(
@@ -72,4 +104,8 @@ impl Series {
         let limit_bytes = machine.limit_bytes;
         Series { name: name.to_owned(), point, rows, limit_bytes, ..Default::default() }
     }
+}
+
+fn declared(trace: &Trace) -> HashMap<&str, &Member> {
+    trace.meta().members().map(|member| (member.series.as_str(), member)).collect()
 }

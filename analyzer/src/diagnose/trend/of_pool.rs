@@ -4,6 +4,7 @@ use poolscope_schema::PoolId;
 use poolscope_schema::note::{Basis, Pool, Process};
 use poolscope_schema::spool::{SLOT_BYTES, SLOTS};
 
+use super::Settings;
 use super::levels::{Level, levels};
 use super::of_samples::{Measure, Readings};
 use super::series::{Row, Series, Subject};
@@ -67,8 +68,10 @@ impl Series {
         let ending = if stretches.noun == "window" { teardown(&rows) } else { 0 };
         if ending > 0 {
             rows.truncate(rows.len() - ending);
-            let windows = units::counted(ending as u64, "window");
-            remarks.push(format!("left out the last {windows}, in which the program cleans up"));
+            let share = units::percent(ending as f64 / (ending + rows.len()) as f64);
+            remarks.push(format!(
+                "left out the last {share} of the run, in which the program cleans up"
+            ));
         }
         let outlined = rows.iter().filter(|row| row.is_outlined()).count() as u64;
         if outlined > 0 {
@@ -109,7 +112,11 @@ impl Series {
             let filter = filter.clone().only_seqs(seqs);
             let mut later = Series::of_pool(trace, pool, &By::Events, &filter, progress)?;
             // Below the steps' own peak, gathering results or filling a cache costs the job nothing.
-            if later.grows() && later.peaks().into_iter().max() > series.peaks().into_iter().max() {
+            let can_be_judged = later.rows.len() >= Settings::default().window;
+            if can_be_judged
+                && later.grows()
+                && later.peaks().into_iter().max() > series.peaks().into_iter().max()
+            {
                 let point = series.point;
                 later
                     .remarks
@@ -152,7 +159,7 @@ pub(super) fn ring_bytes(trace: &Trace, events: u64) -> u64 {
     if is_recorded { events.min(*SLOTS.end()) * SLOT_BYTES as u64 } else { 0 }
 }
 
-fn hides_small_objects(process: &Process) -> bool {
+pub fn hides_small_objects(process: &Process) -> bool {
     let uses_malloc =
         |(key, value): &(String, String)| key == "PYTHONMALLOC" && value.starts_with("malloc");
     let program = process.executable.rsplit('/').next().unwrap_or_default();

@@ -60,6 +60,8 @@ pub enum Evidence {
     Outweighed,
     /// It keeps its new blocks, but RSS shows that they replace ones from before the recording.
     Replaces,
+    /// It keeps its old blocks and adds much, while other sites give up as much.
+    TakesOver,
 }
 
 impl Evidence {
@@ -104,11 +106,14 @@ impl Judgement {
 fn turnover(ages: &Ages) -> Option<f64> {
     let instants = ages.kept.len();
     let old = (instants as f64 * OLD_AGE) as usize;
-    let freed = Amount::sum(&ages.freed[old..]).bytes;
+    let freed = Amount::sum(&ages.freed[old..]);
     // What a program sets up for good at its start says nothing of what it does later.
-    let kept = Amount::sum(&ages.kept[warm_up_points(instants)..instants - old]).bytes;
-    if freed + kept > 0.0 {
-        return Some(freed / (freed + kept));
+    let kept = Amount::sum(&ages.kept[warm_up_points(instants)..instants - old]);
+    if freed.bytes + kept.bytes > 0.0 {
+        // A map that only grows still frees its one large table each time that it is resized.
+        let by_blocks = freed.blocks / (freed.blocks + kept.blocks).max(1.0);
+        let is_table = freed.blocks < FEWEST_ARRIVALS as f64 && by_blocks < MOST_TURNOVER;
+        return Some(if is_table { by_blocks } else { freed.bytes / (freed.bytes + kept.bytes) });
     }
     (Amount::sum(&ages.freed).bytes > 0.0).then_some(1.0)
 }

@@ -119,6 +119,10 @@ impl SiteTrend {
         self.course == SiteCourse::Growing
     }
 
+    pub(super) fn takes_over(&self) -> bool {
+        self.evidence == Evidence::TakesOver
+    }
+
     fn take_verdict(&mut self, evidence: Evidence, slope: f64) {
         (self.course, self.evidence, self.slope) = (evidence.course(), evidence, slope);
     }
@@ -240,7 +244,13 @@ impl SiteTrends {
         if !pool_grows {
             let level = series.rows.last().map_or(0, |row| row.peak_bytes) as f64;
             let rise = self.leaks().map(|row| row.slope).sum::<f64>() * series.rows.len() as f64;
-            let is_minor = rise < (level / 200.0).min(MIB as f64) || self.are_offset();
+            let are_offset = self.are_offset();
+            let is_minor = rise < (level / 200.0).min(MIB as f64) || are_offset;
+            // A leak beside a backlog that drains looks the same as a cache that changes hands.
+            let least_bytes = ((level / 10.0) as u64).max(MIB);
+            self.acquit(Evidence::TakesOver, |own| {
+                are_offset && own.evidence == Evidence::KeepsOldest && own.site.bytes > least_bytes
+            });
             self.acquit(Evidence::Outweighed, |site| is_minor || series.is_negligible(site.slope));
         }
         if pool_grows && !series.is_light() && self.leaks().next().is_none() {

@@ -9,10 +9,11 @@ use serde::Serialize;
 use super::advice::{ALL_CLEAR, KEPT_GRAPH};
 use super::process::LEAST_GROWTH_BYTES;
 use super::series::{Series, Subject};
-use super::{By, Settings, Trend, Verdict};
+use super::{By, Rule, Settings, Trend, Verdict};
 use crate::analysis::outcome::main_pool;
 use crate::analysis::process::has_census;
 use crate::analysis::reach::is_prelude;
+use crate::analysis::state::sum;
 use crate::scan::{Filter, Progress};
 use crate::trace::Trace;
 use crate::units::{self, MIB};
@@ -54,9 +55,18 @@ impl Survey {
     pub fn subjects(&self, trace: &Trace, progress: &Progress) -> Result<Vec<Trend>> {
         let meta = trace.meta();
         if !meta.series.is_empty() {
-            let members = Series::members(trace, &self.filter, self.member_window_us(trace)?);
-            let judged = members.into_iter().filter(|series| !series.rows.is_empty());
-            return Ok(judged.map(|series| Trend::of(trace, series, &self.settings)).collect());
+            let length_us = self.member_window_us(trace)?;
+            let judged = |all: Vec<Series>| {
+                let all = all.into_iter().filter(|series| !series.rows.is_empty());
+                all.map(|series| self.judge_logged(trace, series))
+            };
+            let others = judged(Series::other_columns(trace, &self.filter, length_us));
+            let growing = others.filter(|own| {
+                self.settings.rule == Rule::Default && own.growth_bytes() >= Some(MIB)
+            });
+            return Ok(judged(Series::members(trace, &self.filter, length_us))
+                .chain(growing)
+                .collect());
         }
         let main = main_pool(trace).filter(|_| trace.whole().is_some()).map(|pool| pool.id);
         let mut all = vec![match main {
@@ -85,6 +95,25 @@ impl Survey {
     pub fn judge(&self, trace: &Trace, series: Series) -> Result<Trend> {
         refuse_if_empty(trace, &series)?;
         Ok(Trend::of(trace, series, &self.settings))
+    }
+
+    /// A series that does not grow as a whole may have grown until its process died.
+    fn judge_logged(&self, trace: &Trace, series: Series) -> Trend {
+        let life = series.life_that_ended().filter(|_| self.settings.rule == Rule::Default);
+        let whole = Trend::of(trace, series, &self.settings);
+        let Some((life, ending)) = life.filter(|_| whole.growth_slope.is_none()) else {
+            return whole;
+        };
+        let window = self.settings.window.min(life.rows.len());
+        let life = Trend::of(trace, life, &Settings { window, ..self.settings });
+        match life.growth_slope.map(|slope| life.series.pace(slope)) {
+            Some(pace) if life.series.brief_rise_bytes().is_some() => {
+                let is_named = life.series.subject == Subject::Member;
+                let name = if is_named { &life.series.name } else { "The series" };
+                Trend { reason: format!("{name} grew by {pace}. {ending}"), ..life }
+            }
+            _ => whole,
+        }
     }
 
     fn process_with(&self, trace: &Trace, all: &[Trend]) -> Result<Trend> {
@@ -139,7 +168,19 @@ pub fn nothing_selected(trace: &Trace) -> Error {
 impl Trend {
     /// What lasting growth added over the run.
     pub fn growth_bytes(&self) -> Option<u64> {
-        Some((self.growth_slope? * self.series.rows.len() as f64).ceil() as u64)
+        let slope = self.growth_slope?;
+        let bytes = (slope * self.series.rows.len() as f64).ceil() as u64;
+        // A leak that began late has added no more than its sites hold.
+        let leaks = || self.rows.iter().filter(|row| row.is_growing());
+        let held_bytes = sum(leaks().map(|row| row.held_bytes));
+        let is_whole = leaks().map(|row| row.slope).sum::<f64>() > 0.9 * slope;
+        Some(if is_whole && bytes / 3 > held_bytes / 2 { held_bytes } else { bytes })
+    }
+
+    /// What a member of a log gained, if it has too few rows for a verdict and was still rising.
+    pub fn brief_rise_bytes(&self) -> Option<u64> {
+        let is_short = self.series.subject == Subject::Member && self.shape.is_none();
+        self.series.brief_rise_bytes().filter(|_| is_short)
     }
 
     fn is_resident_growth(&self) -> bool {
@@ -165,7 +206,9 @@ impl Trend {
                 let left_us = self.limit.and_then(|own| own.time_left_us).filter(|_| is_member);
                 Some(left_us.map_or((4, self.growth_bytes().unwrap_or(0)), |us| (5, u64::MAX - us)))
             }
+            Verdict::InsufficientEvidence if self.site_that_takes_over().is_some() => Some((3, 0)),
             Verdict::InsufficientEvidence if is_member && self.shape.is_some() => Some((3, 0)),
+            Verdict::InsufficientEvidence if is_member => Some((3, self.brief_rise_bytes()?)),
             Verdict::PossibleAllocatorRetention => Some((2, 0)),
             Verdict::StablePlateau if is_member => Some((1, 0)),
             Verdict::StablePlateau | Verdict::InsufficientEvidence => None,
@@ -200,6 +243,16 @@ impl Trend {
             {
                 lead.advice.insert(lead.advice.len().min(1), KEPT_GRAPH.to_owned());
             }
+            // A list or a dict that keeps small objects grows too, and its line is exact.
+            let container = other.rows.first().filter(|row| is_growth && row.is_growing());
+            let is_heap = other.path == lead.path && other.series.description.is_heap();
+            if let Some(row) = container.filter(|_| is_heap && lead.grows_in_python_arenas()) {
+                let name = row.site.full_name();
+                let advice = format!(
+                    "Look first at {name}. It grows too, and may be what keeps Python's small objects."
+                );
+                lead.advice.insert(0, advice);
+            }
             named.extend(other.as_advice());
             lead.others.push(Other {
                 path: other.path.clone(),
@@ -217,6 +270,20 @@ impl Trend {
         named.extend((rest > 0).then(|| format!("`--json` lists {} more.", units::count(rest))));
         lead.advice.extend(named);
         lead
+    }
+
+    /// Adds that other processes grew, but ended too soon to show whether that would last.
+    pub fn note_brief_growers(&mut self, count: u64) {
+        let who = match count {
+            0 => return,
+            1 => "Another process".to_owned(),
+            _ => format!("{} other processes", units::count(count)),
+        };
+        self.advice.iter_mut().for_each(|one| *one = one.replace(ALL_CLEAR, ""));
+        self.advice.push(format!(
+            "{who} grew until the end of a short life. `poolscope check` on the run, with \
+             `--max-growth 0`, names the lines."
+        ));
     }
 
     /// The reason, with the process and the pool that it is about.
@@ -248,7 +315,12 @@ impl Trend {
                     self.series.pace(shape.slope)
                 ))
             }
-            _ => None,
+            _ => self.brief_rise_bytes().map(|bytes| {
+                let (bytes, extent) = (units::size(bytes), self.series.extent());
+                format!(
+                    "Not ruled out: growth in {subject}, which rose by {bytes} in only {extent}."
+                )
+            }),
         }
     }
 

@@ -99,6 +99,14 @@ pub(super) fn reason(trend: &Trend) -> String {
             _ => format!("{it} {is} still growing, by {pace}."),
         };
     }
+    if let Some(row) = trend.site_that_takes_over() {
+        return format!(
+            "{it} {is} not growing, but {} gained {} and frees none of its old blocks. Other sites \
+             shrank meanwhile, which can hide a leak.",
+            row.site.full_name(),
+            size(row.site.bytes)
+        );
+    }
     if let Some(footprint) = trend.footprint.as_ref().filter(|_| series.is_process()) {
         let bytes = size(footprint.growth_bytes);
         let goes_on = if footprint.still_growing { " and is still growing" } else { "" };
@@ -115,6 +123,10 @@ pub(super) fn reason(trend: &Trend) -> String {
     }
     let Some(shape) = &trend.shape else {
         let needed = trend.least_points();
+        if let Some(bytes) = trend.brief_rise_bytes() {
+            let (bytes, extent) = (size(bytes), series.extent());
+            return format!("{it} rose by {bytes} in only {extent}, and a verdict takes {needed}.");
+        }
         return match series.point {
             _ if series.is_process() => format!(
                 "RSS has too few samples ({}) for a verdict, which takes {needed}.",

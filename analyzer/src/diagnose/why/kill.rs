@@ -50,6 +50,9 @@ pub struct Kill {
     pub holder_rows: Vec<Site>,
     pub sites_by: Option<By>,
     pub sites_are_estimated: bool,
+    /// The process gave up because the kernel refused it a mapping.
+    #[serde(skip)]
+    pub lacked_mapping: bool,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
@@ -91,6 +94,7 @@ impl Kill {
             time_us: notes_us.filter_map(|at| at.time_us).chain(last_event_us).max(),
             limit_bytes,
             limit_is_cgroup: meta.samples.iter().any(is_limit),
+            lacked_mapping: !outcome.oom_killed && outcome::refused_mapping_bytes(trace).is_some(),
             ..Default::default()
         };
         let mut states = pool.map(|pool| States::new(trace, pool.id));

@@ -8,8 +8,9 @@ use crate::Result;
 use crate::analysis::moment::Moment;
 use crate::analysis::outcome::{self, Outcome, Status};
 use crate::analysis::process::{self, Holder, Part, Parts};
-use crate::analysis::sites::{Frame, Grouping};
+use crate::analysis::sites::{Frame, Grouping, Site};
 use crate::diagnose::idle::IdleHeap;
+use crate::diagnose::trend::hides_small_objects;
 use crate::trace::Trace;
 
 /// The code and stacks of an ordinary process come to less than this.
@@ -47,6 +48,9 @@ pub struct Resident {
     pub swapped_bytes: u64,
     pub huge_bytes: u64,
     pub shared_bytes: Option<u64>,
+    /// The largest holder is the arenas of Python's small objects.
+    #[serde(skip)]
+    pub leads_with_arenas: bool,
     #[serde(skip)]
     pub remarks: Vec<String>,
 }
@@ -117,6 +121,11 @@ impl Resident {
         let grew = changes
             .map(|own| Share::new(&own.holder, own.after_bytes.saturating_sub(own.before_bytes)));
         let peak = process::peak_rss(trace);
+        let first = account.rows.iter().find(|own| !own.site.frames.is_empty());
+        let are_arenas = |own: &Holder| {
+            let bytes = own.site.bytes.saturating_add(own.untouched_bytes);
+            own.part == Part::Mapped && Site { bytes, ..own.site.clone() }.has_python_arenas_size()
+        };
         Ok(Resident {
             moment: account.at.description.clone(),
             is_at_end,
@@ -135,6 +144,8 @@ impl Resident {
             swapped_bytes: account.swapped_bytes,
             huge_bytes: account.huge_bytes,
             shared_bytes: account.shared_bytes,
+            leads_with_arenas: hides_small_objects(&trace.meta().process)
+                && first.is_some_and(are_arenas),
             remarks: account.remarks,
         })
     }

@@ -52,7 +52,7 @@ impl Search {
     /// `line` is in lower case. True if it has the figures of a message.
     pub fn read(&mut self, number: u64, line: &str) -> bool {
         let mut from = self.text.len().saturating_sub(SIGNS[1].len());
-        self.text.extend(line.chars().filter(|c| c.is_ascii_graphic() && *c != '>'));
+        self.text.extend(line.chars().filter(|c| c.is_ascii_graphic() && !"#>".contains(*c)));
         let mut is_part = false;
         loop {
             from = from.max(self.open.map_or(0, |open| open.1));

@@ -3,6 +3,7 @@
 //! A size is named by the words for memory that stand next to it. The rest of the line may differ
 //! from one line to the next.
 
+use crate::input::series::columns::FREE;
 use crate::input::text::number::{SizeUnit, time_unit_ns};
 use crate::input::text::words;
 
@@ -125,9 +126,10 @@ use Token::{Mark, Number, Word};
 /// What a size is of.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Subject {
-    /// A file, or memory that is not in use.
+    /// A file, a limit or a change.
     Other,
     Unstated,
+    Free,
     Memory,
 }
 
@@ -224,6 +226,7 @@ fn subject_of(name: &[String]) -> Subject {
     // Go's `TotalAlloc` counts all that was ever allocated.
     let is_sum = name == ["total", "alloc"];
     match has(&MEMORY) {
+        true if has(&FREE) && !has(&NOT_MEMORY) && !has(&["swap", "total"]) => Subject::Free,
         _ if is_aside || is_sum || has(&NOT_MEMORY) => Subject::Other,
         true => Subject::Memory,
         false => Subject::Unstated,
@@ -280,11 +283,14 @@ impl<'a> Tokens<'a> {
                 Some(Mark(mark)) => "%/:".contains(*mark),
                 other => other.is_some(),
             };
-            if !is_named || is_other || is_owners(at) || subject_of(&name) != Subject::Memory {
+            if !is_named || is_other || is_owners(at) || subject_of(&name) < Subject::Free {
                 return None;
             }
         }
-        if subject_of(&name) == Subject::Unstated {
+        // In `memory: 724 MB free` the last word is the name's, and in `1 GB free: 2 GB` it is not.
+        let is_left = matches!(self.all.get(end), Some(Word(word)) if is_among(word, &FREE));
+        let next = self.all.iter().skip(end + 1).find(|token| !is_glue(token));
+        if subject_of(&name) == Subject::Unstated || is_left && !matches!(next, Some(Number(_))) {
             let after = self.all[end..].iter().take_while(|token| matches!(token, Word(_)));
             let more = name_from(after).0;
             // Words that lead up to the next size are that one's.
@@ -295,7 +301,7 @@ impl<'a> Tokens<'a> {
             }
         }
         let subject = subject_of(&name);
-        if subject != Subject::Memory && own_unit.is_some_and(|unit| unit.len() == 1) {
+        if subject < Subject::Free && own_unit.is_some_and(|unit| unit.len() == 1) {
             return None;
         }
         if name.is_empty() && limit.is_empty() {

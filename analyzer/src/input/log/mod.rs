@@ -26,6 +26,9 @@ use crate::units::size;
 /// Of each kind of report, the last this many are kept.
 const MOST_REPORTS: usize = 1000;
 
+const BARE_ERRORS: [&str; 3] =
+    ["cuda error: out of memory", "hip error: out of memory", "blas_status_alloc_failed"];
+
 /// The reports that a text holds, each kind in the order of the text.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Pasted {
@@ -34,6 +37,8 @@ pub struct Pasted {
     pub kills: Vec<KernelKill>,
     /// Only the first [`limits::SEARCHED_TEXT_BYTES`] were searched.
     pub is_partial: bool,
+    /// The last line on which CUDA or one of its libraries ran out of memory. That has no figures.
+    bare_error_line: Option<u64>,
 }
 
 impl Pasted {
@@ -55,15 +60,21 @@ struct Search {
     errors: gpu_error::Search,
     summaries: gpu_summary::Search,
     kills: kernel::Search,
+    bare_error_line: Option<u64>,
 }
 
 impl Search {
     /// True if the line is a part of a report.
     fn read(&mut self, number: u64, line: &str) -> bool {
         let mut is_part = false;
-        // Python's prompt and logs in JSON show a report on one line, with `\n` for its breaks.
-        for line in line.split("\\n") {
+        // Python's prompt and logs in JSON show a report on one line, in quotation marks and with `\n`
+        // for its breaks. rsyslog writes `#012` for them.
+        let parts = line.split("\\n").flat_map(|own| own.split("#012"));
+        for line in parts.flat_map(|own| own.split('"')) {
             let lower = line.to_ascii_lowercase();
+            if BARE_ERRORS.iter().any(|error| lower.contains(error)) {
+                self.bare_error_line = Some(number);
+            }
             is_part |= self.errors.read(number, &lower)
                 | self.summaries.read(number, &lower)
                 | self.kills.read(number, line, &lower);
@@ -73,7 +84,13 @@ impl Search {
 
     fn finish(self) -> Pasted {
         let (errors, summaries) = (self.errors.finish(), self.summaries.finish());
-        Pasted { errors, summaries, kills: self.kills.finish(), is_partial: false }
+        Pasted {
+            errors,
+            summaries,
+            kills: self.kills.finish(),
+            is_partial: false,
+            bare_error_line: self.bare_error_line,
+        }
     }
 
     fn of(text: impl Read) -> Result<Pasted> {
@@ -132,6 +149,11 @@ pub fn has_printed_objects(source: &Source, _: &Options) -> bool {
         && has_sizes_or_reports(source)
 }
 
+/// True for JSON lines or a table whose messages tell of memory, while its own sizes may be of anything.
+pub fn has_telling_messages(source: &Source, options: &Options) -> bool {
+    table::is_vague(source, options) && read(source.preview()).is_ok_and(|own| own.0.has_memory())
+}
+
 /// Gets the text that no other importer is sure of. If that has no sizes in its lines either, the
 /// importer of tables says what is wrong with it.
 pub fn import(source: Source, options: &Options, sink: &mut Sink) -> Result<()> {
@@ -142,6 +164,14 @@ pub fn import(source: Source, options: &Options, sink: &mut Sink) -> Result<()> 
     };
     let (readings, pasted) = read(source)?;
     let failure = pasted.last_failure();
+    if let Some(line) = pasted.bare_error_line.filter(|_| readings.is_empty() && failure.is_none())
+    {
+        return Err(Fault::Line {
+            line,
+            cause: "the GPU had no room for a request from outside PyTorch's pool, and this error gives no figures".to_owned(),
+            help: "look for other processes with `nvidia-smi`, or run the job under `poolscope record` and ask `why`".to_owned(),
+        });
+    }
     if readings.is_empty() {
         return Err(failure.map_or(as_table, |(what, line)| Fault::Line {
             line,

@@ -56,6 +56,11 @@ impl Readings {
         !self.has_series
     }
 
+    /// True if some name that is plainly of memory in use has come twice.
+    pub fn has_memory(&self) -> bool {
+        self.by_name.values().any(|own| own.subject == Subject::Memory && own.readings.len() > 1)
+    }
+
     pub fn read(&mut self, number: u64, text: &str) -> Result<()> {
         let Some(Line { sizes, step, clock }) = Line::parse(text) else {
             let text = text.trim();
@@ -118,7 +123,13 @@ impl Readings {
             let is_series = own.readings.len() > 1;
             (std::cmp::Reverse((is_series, own.subject, own.readings.len())), name.clone())
         });
-        let Some((_, first)) = all.first() else { return Err(Fault::Unrecognised) };
+        // Of all the lines of /proc/meminfo, only this one tells how near the machine is to running out.
+        let available = all
+            .iter()
+            .find(|own| own.0 == "mem available" && all.iter().any(|own| own.0 == "mem free"));
+        let Some((first_name, first)) = available.or(all.first()) else {
+            return Err(Fault::Unrecognised);
+        };
         let (subject, most) = (first.subject, first.readings.len());
         let is_chosen = |(name, own): &(String, Named)| match &options.column {
             Some(wanted) => words(wanted).concat() == name.replace(' ', ""),
@@ -126,6 +137,7 @@ impl Readings {
                 own.subject == subject
                     && own.readings.len() >= (most / LEAST_DIVISOR).max(most.min(2))
             }
+            None if subject == Subject::Free => name == first_name,
             // Sizes that are not said to be memory are taken only where there is no choice.
             None => own.subject == Subject::Unstated && own.readings.len() > 1 && is_lone(&all),
         };

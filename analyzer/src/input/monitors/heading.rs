@@ -120,7 +120,7 @@ impl Heading {
             cells.splice(at..=at + more, [joined]);
         };
         // A process's start is five words in `ps -o lstart`, and its command any number.
-        let command = self.place(&["COMMAND", "CMD", "ARGS"]);
+        let command = self.place(&["COMMAND", "COMM", "CMD", "ARGS"]);
         if let Some(at) =
             self.place(&["STARTED"]).filter(|&at| command.is_none_or(|command| at < command))
             && cells.get(at..at + 5).is_some_and(|words| dates::whole(&words.join(" ")).is_some())

@@ -77,7 +77,8 @@ impl Clock {
                 .is_some_and(|cell| cell.len() >= 8 && cell.contains([':', '-', '/', '.']));
             let varies =
                 table.sample().iter().any(|row| Some(row.cell(column)) != first_cell(column));
-            has_marks && varies && first_stamp(column).is_some()
+            let is_countdown = table.columns()[column].words().any(dates::names_a_countdown);
+            has_marks && varies && !is_countdown && first_stamp(column).is_some()
         };
         let column = match &options.time_column {
             Some(name) => columns::find(table, name)?,

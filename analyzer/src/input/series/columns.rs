@@ -4,7 +4,7 @@ use super::chosen_unit;
 use crate::input::Options;
 use crate::input::fault::{Fault, Result, quoted};
 use crate::input::text::number::{self, Amount, Decimal, SizeUnit};
-use crate::input::text::{Column, Row, Table};
+use crate::input::text::{Column, Row, Table, words};
 
 const MAX_SERIES: usize = 16;
 /// Words for memory in use, the most telling first.
@@ -39,6 +39,7 @@ const ASIDE: [&str; 12] = [
     "vsz",
     "virt",
 ];
+pub const FREE: [&str; 4] = ["free", "available", "avail", "remaining"];
 /// Words for things other than memory, which can also have a size or a usage.
 const ELSEWHERE: [&str; 7] = ["cpu", "gpu", "disk", "net", "network", "io", "power"];
 const NOT_SIZES: [&str; 10] =
@@ -49,6 +50,9 @@ const MEASURES: [&str; 19] = [
     "current", "max", "min", "mean", "avg", "working", "set", "external", "in",
 ];
 const KIB: SizeUnit = SizeUnit { power: 1, is_binary: true };
+const MIB: SizeUnit = SizeUnit { power: 2, is_binary: true };
+/// nvidia-smi gives these in MiB, also under `nounits`.
+const OF_NVIDIA_SMI: [&str; 3] = ["memory.used", "memory.free", "memory.total"];
 
 pub struct SizeColumn {
     pub index: usize,
@@ -58,6 +62,8 @@ pub struct SizeColumn {
     unit: Option<SizeUnit>,
     /// What the K of `KB` stands for.
     base: u64,
+    /// It has no value in the first rows, as for a pod that started later.
+    pub is_late: bool,
 }
 
 /// The columns of sizes in a table.
@@ -105,8 +111,13 @@ impl Sizes {
 
 impl SizeColumn {
     pub fn new(table: &Table, index: usize, base: u64) -> SizeColumn {
-        let unit = unit_of(table, index).or_else(|| is_from_ps(table, index).then_some(KIB));
-        SizeColumn { index, chosen_unit_bytes: None, unit, base }
+        let unit = unit_of(table, index).or_else(|| usual_unit(table, index).map(|own| own.0));
+        let is_late = !table.sample().is_empty() && is_blank(table, index);
+        SizeColumn { index, chosen_unit_bytes: None, unit, base, is_late }
+    }
+
+    pub fn is_free(&self, table: &Table) -> bool {
+        names_free_memory(&table.columns()[self.index].name) && !is_pods(table, self.index)
     }
 
     /// The column that holds this one's limit: `memory.total` for `memory.used`.
@@ -181,10 +192,10 @@ impl SizeColumn {
         let title = table.title(self.index);
         match unit_of(table, self.index) {
             _ if self.chosen_unit_bytes.is_some() => None,
-            None if self.unit.is_some() => Some(format!(
-                "column {title} was read as KiB, as ps and top write it; --unit gives another unit"
-            )),
-            None => Some(format!("column {title} was read as bytes; --unit gives another unit")),
+            None => {
+                let how = usual_unit(table, self.index).map_or("bytes", |own| own.1);
+                Some(format!("column {title} was read as {how}; --unit gives another unit"))
+            }
             Some(SizeUnit { power, is_binary: false }) if self.base == 1024 => {
                 let prefix = ["", "K", "M", "G", "T"][power as usize];
                 Some(format!(
@@ -195,6 +206,21 @@ impl SizeColumn {
             Some(_) => None,
         }
     }
+}
+
+/// True for a name such as `mem_available_mb`.
+pub fn names_free_memory(name: &str) -> bool {
+    words(name).iter().any(|word| FREE.contains(&word.as_str()))
+}
+
+/// True for a name such as `rss_mb`, and not for a high-water mark, a cache or a disk.
+pub fn names_memory_in_use(name: &str) -> bool {
+    let words = words(name);
+    let has = |list: &[&str]| words.iter().any(|word| list.contains(&word.as_str()));
+    (has(&MEMORY) || has(&["used", "allocated", "resident", "uss", "pss"]))
+        && !has(&ASIDE)
+        && !has(&ELSEWHERE[2..])
+        && !has(&["peak", "max", "hwm", "reserved", "cache", "cached", "avail", "virtual"])
 }
 
 pub fn find(table: &Table, name: &str) -> Result<usize> {
@@ -244,6 +270,35 @@ fn unit_of(table: &Table, index: usize) -> Option<SizeUnit> {
     let in_name = column.words().rev().filter(|&word| word != "b").find_map(SizeUnit::parse);
     let of_cell = if has(column, &MEMORY) { SizeUnit::of_cell } else { SizeUnit::parse };
     in_name.or(SizeUnit::parse(&column.unit)).or_else(|| of_cell(amounts(table, index).next()?.1))
+}
+
+/// The unit of a column that states none, where its writer is known, and that in words.
+fn usual_unit(table: &Table, index: usize) -> Option<(SizeUnit, &'static str)> {
+    let title = table.header().cell(index).to_lowercase();
+    let is_small = |(amount, _): (Amount, &str)| amount.to_f64() < 1e6;
+    if OF_NVIDIA_SMI.contains(&&*title) && amounts(table, index).all(is_small) {
+        return Some((MIB, "MiB, as nvidia-smi writes it"));
+    }
+    is_from_ps(table, index).then_some((KIB, "KiB, as ps and top write it"))
+}
+
+fn is_blank(table: &Table, index: usize) -> bool {
+    let is_missing = |cell| number::parse(cell, None) == Err(number::NoNumber::Missing);
+    table.sample().iter().all(|row| is_missing(row.cell(index)))
+}
+
+/// True for a title such as `rate-limit-7d9f`, whose words say nothing of what is measured.
+fn is_pods(table: &Table, index: usize) -> bool {
+    let (title, column) = (table.header().cell(index), &table.columns()[index]);
+    title.contains('-')
+        && !title.contains([' ', '_'])
+        && !column.words().all(is_measure)
+        && !has(column, &MEMORY)
+}
+
+fn is_measure(word: &str) -> bool {
+    [&IN_USE[..], &MEMORY, &ASIDE, &MEASURES].iter().any(|words| words.contains(&word))
+        || SizeUnit::parse(word).is_some()
 }
 
 /// True for `RSS` beside `VSZ`, unless its values are whole pages in bytes.
@@ -305,16 +360,12 @@ fn with_peers(
     has_unit: bool,
 ) -> (Vec<usize>, usize) {
     let columns = table.columns();
-    let is_measure = |word: &&str| {
-        [&IN_USE[..], &MEMORY, &ASIDE, &MEASURES].iter().any(|words| words.contains(word))
-            || SizeUnit::parse(word).is_some()
+    let measure = |index: usize| -> Vec<&str> {
+        columns[index].words().filter(|word| is_measure(word)).collect()
     };
-    let measure =
-        |index: usize| -> Vec<&str> { columns[index].words().filter(is_measure).collect() };
-    let names_a_thing = |index: usize| {
-        !columns[index].name.is_empty() && !columns[index].words().all(|word| is_measure(&word))
-    };
-    let is_aside = |index: usize| has(&columns[index], &ASIDE);
+    let names_a_thing =
+        |index: usize| !columns[index].name.is_empty() && !columns[index].words().all(is_measure);
+    let is_aside = |index: usize| has(&columns[index], &ASIDE) && !is_pods(table, index);
 
     let holds_sizes = |&index: &usize| {
         let is_size = |(amount, unit): (Amount, &str)| {
@@ -324,16 +375,23 @@ fn with_peers(
         amounts(table, index).any(is_size)
     };
     let others = (0..columns.len()).filter(|index| !taken.contains(index) && !is_aside(*index));
-    let numeric: Vec<usize> =
-        others.filter(|&index| amounts(table, index).next().is_some()).collect();
+    let (mut numeric, rest): (Vec<usize>, Vec<usize>) =
+        others.partition(|&index| amounts(table, index).next().is_some());
     let is_timed = taken.iter().any(|&index| has(&columns[index], &["time", "timestamp"]));
     // A name such as `api_rss_mb` says more than Grafana's do, and the next rule is for it.
     let has_unit_last =
         |&index: &usize| columns[index].words().next_back().and_then(SizeUnit::parse).is_some();
-    let is_grafanas = is_timed
-        && numeric.iter().all(|i| names_a_thing(*i) && holds_sizes(i) && !has_unit_last(i));
+    // Among things, a name such as `cache` is a thing's too, if Grafana has written units in its cells.
+    let is_formatted = |index: usize| amounts(table, index).any(|own| !own.1.is_empty());
+    let is_of_a_thing =
+        |i: &usize| (names_a_thing(*i) || is_formatted(*i)) && holds_sizes(i) && !has_unit_last(i);
+    let is_grafanas =
+        is_timed && numeric.iter().any(|&i| names_a_thing(i)) && numeric.iter().all(is_of_a_thing);
     let peers: Vec<usize> = match found.first() {
-        _ if is_grafanas && !numeric.is_empty() => numeric,
+        _ if is_grafanas => {
+            numeric.extend(rest.into_iter().filter(|&i| names_a_thing(i) && is_blank(table, i)));
+            numeric
+        }
         Some(&main) if names_a_thing(main) && !is_aside(main) => found
             .iter()
             .copied()

@@ -18,6 +18,7 @@ pub struct Member {
     /// In order, and at least one.
     pub points: Vec<Point>,
     pub limit_bytes: Option<u64>,
+    pub is_free: bool,
 }
 
 pub fn too_many() -> Fault {
@@ -49,9 +50,9 @@ pub fn write(mut members: Vec<Member>, options: &Options, sink: &mut Sink) -> Re
         members = chosen(members, wanted)?;
     }
     let are_several = members.len() > 1;
-    for Member { name, points, limit_bytes } in members {
-        if are_several || limit_bytes.is_some() {
-            sink.fact(Fact::Member(Declared { series: name.clone(), limit_bytes }))?;
+    for Member { name, points, limit_bytes, is_free } in members {
+        if are_several || limit_bytes.is_some() || is_free {
+            sink.fact(Fact::Member(Declared { series: name.clone(), limit_bytes, is_free }))?;
         }
         write_points(&name, points, sink)?;
     }

@@ -2,6 +2,7 @@
 
 mod clock;
 pub mod columns;
+pub mod dated;
 mod grouping;
 pub mod json;
 mod machine;

@@ -77,22 +77,32 @@ pub fn whole(cell: &str) -> Option<Stamp> {
     (rest.is_empty() || stamp.has_time && rest.chars().all(is_zone)).then_some(stamp)
 }
 
+/// True if `name` ends as that of a time that is still to go: `eta`, `Time left:`, or tqdm's `<`.
+pub fn names_a_countdown(name: &str) -> bool {
+    let name = name.trim_end_matches([' ', ':', '=', '"', '[', '(']);
+    let last = name.rsplit(|c: char| !c.is_alphabetic()).next().unwrap_or_default();
+    name.ends_with('<')
+        || ["eta", "left", "remaining"].iter().any(|word| last.eq_ignore_ascii_case(word))
+}
+
 /// The place in `line` of the first stamp that has a time of day with seconds or a date.
 pub fn find(line: &str) -> Option<std::ops::Range<usize>> {
     let colon = line.as_bytes().windows(3).position(|three| {
         three[0].is_ascii_digit() && three[1] == b':' && three[2].is_ascii_digit()
     })?;
     // No date that we read is longer than this.
-    (colon.saturating_sub(40)..=colon).find_map(|start| {
-        let (before, text) = line.split_at_checked(start)?;
-        let is_word =
-            text.starts_with(char::is_alphanumeric) && !before.ends_with(char::is_alphanumeric);
-        let (stamp, rest) = is_word.then(|| leading(text))??;
-        let end = line.len() - rest.len();
-        let is_telling =
-            stamp.extent > Extent::TimeOfDay || line[start..end].matches(':').count() > 1;
-        (stamp.has_time && is_telling).then_some(start..end)
-    })
+    (colon.saturating_sub(40)..=colon)
+        .find_map(|start| {
+            let (before, text) = line.split_at_checked(start)?;
+            let is_word =
+                text.starts_with(char::is_alphanumeric) && !before.ends_with(char::is_alphanumeric);
+            let (stamp, rest) = is_word.then(|| leading(text))??;
+            let end = line.len() - rest.len();
+            let is_telling =
+                stamp.extent > Extent::TimeOfDay || line[start..end].matches(':').count() > 1;
+            (stamp.has_time && is_telling).then_some(start..end)
+        })
+        .filter(|place| !names_a_countdown(&line[..place.start]))
 }
 
 /// The stamp with which `text` begins, and the text after it.

@@ -147,7 +147,7 @@ pub fn total(total: &RunTotal, is_alone: bool) -> String {
     let host = total.host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
     let whose = if is_alone { String::new() } else { format!(" of {}{host}", total.path) };
     format!(
-        "Together, the {} processes{whose} held at most about {}. Pages that they shared count once.",
+        "Together, the {} processes{whose} peaked at about {}. Pages that they shared count once.",
         units::count(total.processes as u64),
         units::size(total.peak_resident_bytes),
     )

@@ -112,7 +112,7 @@ fn shown_rows(trend: &Trend) -> impl Iterator<Item = &SiteTrend> {
     let first_bytes = trend.rows.first().map_or(0, |first| first.site.bytes);
     trend.rows.iter().filter(move |row| match row.evidence {
         _ if row.is_growing() => row.site.bytes >= first_bytes / 1000,
-        Evidence::Outweighed | Evidence::Replaces => {
+        Evidence::Outweighed | Evidence::Replaces | Evidence::TakesOver => {
             row.site.bytes > least_bytes || trend.is_negligible || trend.series.is_light()
         }
         _ => row.site.bytes > least_bytes,
@@ -134,6 +134,7 @@ pub fn sites(trend: &Trend) -> Table {
                 "keeps new blocks, but RSS does not show that they add up".to_owned()
             }
             Evidence::Uneven => "rose unevenly".to_owned(),
+            Evidence::TakesOver => "keeps its old blocks, while other sites shrink".to_owned(),
             Evidence::Outweighed => "rises, but the pool hardly does".to_owned(),
         };
         table.row([

@@ -44,8 +44,13 @@ pub fn text(why: &Why, oom: &Oom) -> String {
     out += &paragraph("Cause     ", &explanation(oom));
     // Advice on the tensors is the fix where no setting is.
     let usage = why.roles.as_ref().filter(|_| !why.outcome.oom_killed);
-    let needs_advice = oom.remedy.fixes.is_empty();
-    out += &fixes(oom, usage.filter(|_| needs_advice).map_or(&[], |usage| &usage.advice));
+    // A setting only puts off the failure of a job that keeps more with every batch.
+    let is_piling = usage.is_some_and(|own| own.split.piled_bytes > account.allocated_bytes / 2);
+    let needs_advice = oom.remedy.fixes.is_empty() || is_piling;
+    let advice = usage.filter(|_| needs_advice).map_or(&[][..], |usage| &usage.advice);
+    let (first, advice) = advice.split_at(usize::from(is_piling).min(advice.len()));
+    out.extend(first.iter().map(|own| paragraph("Leak      ", &own.text)));
+    out += &fixes(oom, advice);
     if oom.library_error.is_none() || account.parts.total_bytes > 0 {
         out += &format!("\n{}", account::text(account, oom.private_pool.is_some()));
     }
@@ -106,7 +111,19 @@ pub fn explanation(oom: &Oom) -> String {
             }
             _ => format!("{demand}, more than {room}."),
         },
-        Cause::Fragmented => format!("{demand}, within {room}. {}", idle_story(oom)),
+        Cause::Fragmented => {
+            let outside = parts.outside_pool_bytes.zip(oom.verdict.device_bytes);
+            let crowding =
+                outside.filter(|(outside, device)| *outside > parts.idle_bytes().max(device / 4));
+            let crowding = crowding.map(|(outside, device)| {
+                format!(
+                    " Far more was outside the pool: {} of the device's {}. `nvidia-smi` shows who has that.",
+                    size(outside),
+                    size(device)
+                )
+            });
+            format!("{demand}, within {room}. {}{}", idle_story(oom), crowding.unwrap_or_default())
+        }
         Cause::OutsidePool => {
             let taken = match (oom.verdict.device_bytes, parts.outside_pool_bytes) {
                 (Some(device), Some(outside)) => format!(
@@ -334,9 +351,11 @@ fn shortfall(oom: &Oom) -> Option<String> {
     };
     let mut replayed = format!("the replay gets past it with {} more room", size(found.bytes));
     if Some(&found.conf) != oom.recorded_conf.as_ref() {
-        replayed += &format!(" under {}", found.conf);
+        replayed += &format!(" under the settings `{}`", found.conf);
         replayed.extend(
-            found.as_recorded_bytes.map(|bytes| format!(", or {} as recorded", size(bytes))),
+            found.as_recorded_bytes.map(|bytes| {
+                format!(". Under the job's own settings it needs {} more", size(bytes))
+            }),
         );
     }
     Some(match least {

@@ -12,6 +12,9 @@ const LEAST_RISE_BYTES: u64 = 16 << 20;
 pub fn text(why: &Why, kill: &Kill) -> String {
     let outcome = &why.outcome;
     let title = match (&outcome.error_type, &outcome.ending) {
+        (_, Some(ending)) if kill.lacked_mapping => {
+            format!("The process was refused a mapping, and then {ending}")
+        }
         (Some(error), _) if outcome.status == Status::Oom && !outcome.oom_killed => {
             format!(
                 "The process reported {}; the trace holds no failed allocation",
@@ -185,6 +188,11 @@ pub fn explanation(why: &Why, kill: &Kill) -> String {
         ),
         Cause::Unknown if kill.outside_pool_bytes.is_none() => {
             return "Unknown: the trace has no sample of the process's memory.".to_owned();
+        }
+        Cause::Unknown if kill.lacked_mapping => {
+            return "Resident memory was far below the limit, so the process most likely ran out of \
+                    address space."
+                .to_owned();
         }
         Cause::Unknown if why.outcome.status == Status::Oom => {
             return "Unknown: the last sample was far below the limit. Memory filled after it, or \

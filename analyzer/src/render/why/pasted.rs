@@ -44,6 +44,17 @@ fn record_pytorch(lacking: &str) -> String {
     step("Next", &text, &format!("{RECORD}python train.py"))
 }
 
+/// Says so if other processes held more of the GPU than any setting could win back.
+fn crowding(own: &Failure) -> Option<String> {
+    let device = own.verdict.device_bytes?;
+    // The message does not list the processes of other containers.
+    let known = [own.device_free_bytes, own.reserved_bytes, own.own_outside_bytes];
+    let rest = known.into_iter().try_fold(device, |rest, bytes| rest.checked_sub(bytes?));
+    let others = own.other_processes_bytes.max(rest)?;
+    (others > own.idle_bytes()?.max(device / 10))
+        .then(|| format!("Other processes held {} of the GPU's {}. ", size(others), size(device)))
+}
+
 fn conclusion(own: &Failure) -> String {
     let (verdict, request) = (&own.verdict, size(own.request_bytes));
     let rank = own.rank.map(|rank| format!(" of rank {rank}")).unwrap_or_default();
@@ -57,9 +68,10 @@ fn conclusion(own: &Failure) -> String {
     };
     match verdict.cause {
         Cause::Fragmented => format!(
-            "{lead}, because the pool was fragmented. The {live} in use and the request come to \
+            "{}{lead}, because the pool was fragmented. The {live} in use and the request come to \
              {demand}, and there was room for {}. But {} lay idle in pieces that were each too \
              small for it.{doubt}",
+            crowding(own).unwrap_or_default(),
             size(room),
             size(own.idle_bytes().unwrap_or(0)),
         ),
@@ -103,6 +115,11 @@ fn failure(own: &Failure) -> String {
     let room = verdict.capacity_bytes.unwrap_or(0);
     let must_free = size(verdict.must_free_bytes.unwrap_or(0));
     let advice = match verdict.cause {
+        Cause::Fragmented if crowding(own).is_some() => {
+            "Stop the other processes on this GPU, which `nvidia-smi` lists, or use another GPU. \
+             That gives far more room than a setting can."
+                .to_owned()
+        }
         Cause::Fragmented if room - verdict.demand_bytes.min(room) < room / 20 => format!(
             "Even so, only {} would be left. The job may fail a little later, so a smaller batch is safer.",
             size(room.saturating_sub(verdict.demand_bytes))

@@ -2,6 +2,7 @@
 
 use super::{account, idle};
 use crate::analysis::process::Part;
+use crate::diagnose::trend::PYTHON_ARENAS;
 use crate::diagnose::why::{Resident, Share};
 use crate::render::text::{line, paragraph, shell_command, shorten};
 use crate::units::{MIB, duration, percent, size};
@@ -43,7 +44,10 @@ pub fn headline(resident: &Resident) -> String {
     let rss = size(resident.rss_bytes);
     let mut text = match resident.is_at_end {
         true => format!("It held {rss} at the end."),
-        false => format!("The process peaked at {rss} of resident memory (RSS)."),
+        false => {
+            let peak = resident.peak_rss_bytes.unwrap_or(0).max(resident.rss_bytes);
+            format!("The process peaked at {} of resident memory (RSS).", size(peak))
+        }
     };
     if let Some(&(part, bytes)) = resident.ranked_parts().first() {
         text += &format!(" Of that, {} was {}.", size(bytes), predicate(part));
@@ -116,7 +120,8 @@ pub fn nearness(resident: &Resident) -> String {
 
 pub(super) fn next_step(path: &str, resident: &Resident) -> String {
     let (text, command) = advice(path, resident);
-    let next = paragraph("Next      ", &text) + "          " + &line(&command);
+    let mut next = paragraph("Next      ", &text) + "          " + &line(&command);
+    next.extend(resident.leads_with_arenas.then(|| paragraph("          ", PYTHON_ARENAS)));
     let is_mostly_idle = resident.ranked_parts().first().is_some_and(|part| part.0 == Part::Idle);
     match resident.idle.as_ref().map(|own| idle::text(path, own, resident.is_at_end)) {
         Some(text) if is_mostly_idle => text,

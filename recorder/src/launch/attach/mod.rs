@@ -85,6 +85,9 @@ impl Attachment {
         files.spool.words()[word::IS_OUTSIDE].store(1, Relaxed);
         let quiet = Options { stacks: crate::Stacks::Off, ..options.clone() };
         let session = Session::new(files, Arc::clone(&run.spool_dir), &quiet)?;
+        if let Some(children) = target.unrecorded_children() {
+            session.fact(None, Fact::Unseen(children));
+        }
         let control = sys::memory_file(&format!("{LIBRARY_PREFIX}control"), &[], CONTROL_BYTES)?;
         let guest = SpoolDir::with_control(PathBuf::new(), &options, &control)?;
         // The link to the spool lasts only as long as this process, so the sealer must have it open.

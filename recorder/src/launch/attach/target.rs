@@ -5,10 +5,12 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
+use poolscope_schema::fact::{Cause, Unseen};
 use poolscope_schema::note::Process;
 use poolscope_schema::spool::start_ticks;
 
 use crate::options::Options;
+use crate::sealer::procfs;
 use crate::sys::Status;
 use crate::writer::identity;
 
@@ -79,6 +81,21 @@ impl Target {
     pub(super) fn is_replaced(&self) -> bool {
         self.memory.as_ref().is_ok_and(|memory| matches!(memory.read_at(&mut [0], 0), Ok(0)))
             && field(&self.read("status"), "VmRSS").is_some()
+    }
+
+    /// Its children, if it has any. The one that runs this command is none of its work.
+    pub(super) fn unrecorded_children(&self) -> Option<Unseen> {
+        const MOST_NAMED: usize = 8;
+        let parent_of = |pid: &u64| Some(procfs::stat(*pid)?.parent);
+        let own: Vec<u64> =
+            std::iter::successors(Some(std::process::id().into()), parent_of).take(64).collect();
+        let mut children = procfs::pids();
+        children.retain(|pid| parent_of(pid) == Some(self.pid.into()) && !own.contains(pid));
+        let named =
+            Vec::from_iter(children.iter().take(MOST_NAMED).map(|pid| format!("pid {pid}")));
+        let more = if children.len() > MOST_NAMED { " and more" } else { "" };
+        let unseen = Unseen::new(Cause::Children, self.name()).because(named.join(", ") + more);
+        (!children.is_empty()).then(|| unseen.counting(children.len() as u64, 0))
     }
 
     pub(super) fn description(&self, options: &Options) -> Process {

@@ -192,6 +192,8 @@ impl Gathered {
         {
             match own.column.read(table, row) {
                 Ok(bytes) => own.bytes.push(bytes),
+                // Nothing has shown that it is a column of sizes.
+                Err(_) if own.column.is_late && number > 0 => own.bytes.push(None),
                 Err(fault) if number < self.peers => return Err(fault),
                 Err(fault) => own.spoiled = Some(fault),
             }

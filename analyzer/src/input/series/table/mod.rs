@@ -37,6 +37,14 @@ pub fn recognises(source: &Source, options: &Options) -> bool {
     4 * rows.iter().filter(is_row).count() > rows.len()
 }
 
+/// True if its column of sizes has a name such as `bytes`, which does not say what they are of.
+pub fn is_vague(source: &Source, options: &Options) -> bool {
+    let Ok(table) = Table::open(source.preview(), options.decimal) else { return false };
+    let Ok(sizes) = Dialect::of(&table).sizes(&table, options) else { return false };
+    let mut words = table.columns()[sizes.columns[0].index].words();
+    options.column.is_none() && words.all(|word| word == "size" || SizeUnit::parse(word).is_some())
+}
+
 pub fn import(source: Source, options: &Options, sink: &mut Sink) -> Result<()> {
     let table = Table::open(source, options.decimal)?;
     let dialect = Dialect::of(&table);

@@ -114,6 +114,7 @@ impl Gathered {
                 name,
                 points,
                 limit_bytes: own.limit(table, &group.rows),
+                is_free: own.column.is_free(table),
             }));
         }
         members::write(all, options, sink)?;

@@ -121,6 +121,7 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 def main() -> None:
     known = parser(__doc__)
     known.add_argument("model", choices=MODELS)
+    known.add_argument("--autocast", type=int, default=0, help="1 trains in mixed precision")
     known.add_argument("--snapshot", metavar="FILE", help="also write PyTorch's own snapshot")
     options = known.parse_args()
     if options.snapshot:
@@ -133,7 +134,8 @@ def main() -> None:
         batch = batch_for(options.model, options.batch, options.length)
         inputs, targets = (tensor.to(options.device) for tensor in batch)
         optimizer.zero_grad()
-        with witness.forward([inputs, targets]):
+        precision = torch.autocast(options.device, torch.float16, enabled=bool(options.autocast))
+        with witness.forward([inputs, targets]), precision:
             loss = nn.functional.cross_entropy(model(inputs), targets)
         loss.backward()
         optimizer.step()

@@ -103,6 +103,15 @@ def test_batches_2_and_3_predict_batch_48(trainer):
     trainer.assert_near("batch 48", predicted, trainer.peak(batch=48, length=16), 0.02)
 
 
+@pytest.mark.parametrize(("model", "device"), [("transformer", "cuda")])
+def test_mixed_precision_is_predicted_too(trainer):
+    for batch in (2, 3):
+        trainer.run(f"b{batch}", exact=True, batch=batch, autocast=1)
+    fit = trainer.job.ask("fit b2 b3 --vary batch --at 48")
+    predicted = fit["predictions"][0]["peak_allocated_bytes"]
+    trainer.assert_near("batch 48", predicted, trainer.peak(batch=48, autocast=1), 0.005)
+
+
 @cases(("transformer", "cuda"), ("recurrent", "cuda"))
 def test_three_lengths_predict_one_16_times_as_long(trainer):
     for length in (8, 12, 16):

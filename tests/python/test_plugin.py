@@ -42,6 +42,20 @@ def test_a_marker_limits_a_test_and_a_table_shows_each_peak(job, options):
     assert peaks[::2] == shown
 
 
+def test_names_that_differ_only_in_a_mark_are_two_tests(job):
+    job.install_package().write(
+        """
+        import pytest
+
+        @pytest.mark.parametrize("shape", ["1,1", "1_1"])
+        @pytest.mark.max_memory("20MiB")
+        def test_shape(shape):
+            bytearray(1 << 20 if shape == "1,1" else 40 << 20)
+        """
+    )
+    assert "1 failed, 1 passed" in run_pytest(job)
+
+
 def test_tensors_count_although_torch_was_imported_first(job, cuda):
     (job.path / "conftest.py").write_text("import torch")
     job.install_package().write(

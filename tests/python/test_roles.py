@@ -136,6 +136,55 @@ def test_hoarded_results_are_in_eval_and_outside_the_last_step(job, forker):
     assert advice["saved_bytes"] == pytest.approx(20 * MIB, abs=MIB)
 
 
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_an_evaluation_that_hoards_between_epochs_is_named(job, forker, has_gradients):
+    source = f"""
+    for _ in range(2):
+        for _ in range(5):
+            train(16)
+        with torch.set_grad_enabled({has_gradients}):
+            kept = [model(torch.ones(1024, 256)) for _ in range(20)]
+        del kept
+        model(torch.ones(1, 256))
+    train(16)
+    """
+    forker.record(job, BLOCKS + source)
+    advice = job.ask("top run --by role")["advice"][0]
+    assert advice["kind"] == "kept" and advice["saved_bytes"] >= 18 * MIB
+
+
+def test_sparse_gradients_are_gradients(job, forker):
+    source = """
+        import torch
+        model = torch.nn.Embedding(4096, 256, sparse=True)
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(2):
+            optimizer.zero_grad()
+            (model(torch.arange(1024)) * 2).sum().backward()
+            optimizer.step()
+    """
+    forker.record(job, source)
+    roles = job.ask("top run --by role --at phase:optimizer")["roles"]
+    assert roles["gradients_bytes"] == pytest.approx(MIB, rel=0.01)
+
+
+def test_fit_waits_for_an_optimizer_that_steps_seldom(job, cpu):
+    source = """
+    import sys
+    critic = nn.Linear(256, 1)
+    other = torch.optim.SGD(critic.parameters())
+    while True:
+        for _ in range(5):
+            critic(torch.ones(int(sys.argv[1]), 256)).sum().backward()
+            other.step()
+        train(512 * int(sys.argv[1]))
+    """
+    job.write(BLOCKS + source)
+    fit = "poolscope fit --vary batch --values 2,3 --at 100 --json --"
+    found = json.loads(job.execute(*fit.split(), cpu, "job.py", "{batch}").stdout)
+    assert found["predictions"][0]["roles"]["activations_bytes"] >= 100 * MIB
+
+
 def test_diff_plot_and_the_page_show_roles(job, forker):
     for directory, size in [("small", 1024), ("run", 2048)]:
         forker.record(job, BLOCKS + f"\n    train({size})\n    train({size})", directory)

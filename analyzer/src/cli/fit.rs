@@ -81,7 +81,8 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
             let name = &first.trace.meta().pool(first.pool)?.name;
             trace.meta().pools.iter().find(|pool| pool.name == *name)
         });
-        let pool = chosen.map_or_else(|| context.pool(trace, &args.choice), |pool| Ok(pool.id))?;
+        let pool =
+            chosen.map_or_else(|| context.tensor_pool(trace, &args.choice), |pool| Ok(pool.id))?;
         runs.push(Run { value, trace, pool });
     }
     let fit = context.with_progress("Predicting", |_| Fit::of(&runs, &question))?;

@@ -146,7 +146,7 @@ fn options(trace: &Trace, pool: &Pool, args: &Args) -> Options {
 }
 
 fn draw_roles(trace: &Trace, filter: &Filter, args: &Args, context: &Context) -> Result<Canvas> {
-    let (pool, axis) = (context.pool(trace, &args.choice)?, args.axis.unwrap_or(XAxis::Seq));
+    let (pool, axis) = (context.tensor_pool(trace, &args.choice)?, args.axis.unwrap_or(XAxis::Seq));
     let (chart, name) = context.with_progress("Following blocks", |_| {
         let roles = Roles::of(trace, pool)?;
         let chart = RoleChart::of(&roles, filter, axis, Options::default().columns)?;

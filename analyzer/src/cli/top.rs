@@ -88,7 +88,11 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
     if args.choice.pool.as_deref() == Some(process::POOL) {
         return run_on_process(args, &trace, context);
     }
-    let pool = context.pool(&trace, &args.choice)?;
+    let by_roles = args.modules.grouping(args.by);
+    let pool = match by_roles {
+        Some(_) => context.tensor_pool(&trace, &args.choice)?,
+        None => context.pool(&trace, &args.choice)?,
+    };
     let by_calls = args.sort.filter(|&sort| sort != Sort::Bytes);
     let usual = if args.since.is_some() || by_calls.is_some() { Moment::End } else { Moment::Peak };
     let limit = args.limit.unwrap_or(if args.json { 0 } else { TEXT_ROWS });
@@ -101,7 +105,7 @@ pub fn run(args: &Args, context: &Context) -> Result<()> {
         counts_calls: args.lifetimes || args.json && args.sort.is_some(),
         splits: None,
     };
-    if let Some(grouping) = args.modules.grouping(args.by) {
+    if let Some(grouping) = by_roles {
         return super::top_roles::run((&trace, pool), grouping, &request, args.json, context);
     }
     let depth = args.depth();

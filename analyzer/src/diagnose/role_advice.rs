@@ -52,7 +52,7 @@ pub fn advice(split: &Split) -> Vec<Advice> {
         format!(
             "Earlier forward passes have left {piled}{site}. A tensor is probably kept with its \
              graph: keep `loss.item()` or `output.detach()` instead, and evaluate under \
-             `torch.no_grad()`."
+             `torch.no_grad()`. If it is detached already, keep less of it."
         )
     } else {
         format!(

@@ -6,6 +6,7 @@ import functools
 import importlib
 import os
 import sys
+from collections import Counter
 from typing import Any
 
 from . import compiler, cuda, errors, identity, native
@@ -15,6 +16,8 @@ from .roles import Surveyor
 
 STOP_VARIABLE = "POOLSCOPE_STOP_AFTER_STEPS"
 """`poolscope fit` sets this, because it needs only the first few steps of a job."""
+MOST_ROUNDS = 10
+"""A job goes on for at most this many times those steps, until each optimizer has had its turn."""
 
 _surveyor: Surveyor | None = None
 # The backward passes under way. Checkpointing runs one inside another.
@@ -117,21 +120,29 @@ def watch_optimizers(torch: Any, surveyor: Surveyor) -> None:
     is_compiling = compiler.is_compiling(torch)
     survey = hidden(torch, surveyor.after_optimizer)
     wanted_steps = os.environ.get(STOP_VARIABLE, "")
-    steps_left = int(wanted_steps) if wanted_steps.isdecimal() else -1
+    enough = int(wanted_steps) if wanted_steps.isdecimal() else 0
+    steps, steps_by_optimizer = 0, Counter[int]()
+
+    def has_enough() -> bool:
+        # A GAN's generator may step only after several steps of its critic, or never.
+        turns = min((steps_by_optimizer[own] for own in surveyor.optimizers), default=enough)
+        return steps >= enough and (turns >= min(enough, 2) or steps >= MOST_ROUNDS * enough)
 
     def before(optimizer: object, *_: object) -> None:
         if not is_compiling() and not _depth:
             native.signal(Signal.OPTIMIZER_BEGINS, id(optimizer) in _stepped)
 
     def after(optimizer: object, *_: object) -> None:
-        nonlocal steps_left
+        nonlocal steps
         if not is_compiling():
-            steps_left -= not _stepped
+            steps += not _stepped
+            if enough:
+                steps_by_optimizer[id(optimizer)] += 1
             _stepped.add(id(optimizer))
             if not _depth:
                 native.signal(Signal.OPTIMIZER_ENDS)
                 survey()
-                if steps_left == 0:
+                if enough and has_enough():
                     raise SystemExit(0)
 
     optimizers: Any = importlib.import_module("torch.optim.optimizer")

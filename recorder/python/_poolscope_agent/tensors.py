@@ -164,6 +164,9 @@ def places(torch: Any, tensor: Any, whole: bool) -> Iterator[tuple[int, int, int
         for name in tensor.__tensor_flatten__()[0]:
             for inner, _ in inside(torch, getattr(tensor, name)):
                 yield from places(torch, inner, whole)
+    elif type(tensor) is torch.Tensor and tensor.is_sparse:
+        yield from places(torch, tensor._indices(), whole)
+        yield from places(torch, tensor._values(), whole)
     elif type(tensor).__name__ not in ("FakeTensor", "FunctionalTensor"):
         try:
             storage = tensor.untyped_storage()
@@ -175,7 +178,7 @@ def places(torch: Any, tensor: Any, whole: bool) -> Iterator[tuple[int, int, int
                 address, size = storage.data_ptr(), storage.nbytes()
                 shape = [size // tensor.element_size()]
         except (RuntimeError, ValueError):
-            # It is sparse, or lazy, or has no memory of its own for another reason.
+            # It is compressed, or lazy, or has no memory of its own for another reason.
             return
         if address:
             form = f"{str(tensor.dtype).removeprefix('torch.')}{shape}"

@@ -24,7 +24,8 @@ Rises = dict[str, "int | None"]
 def phase_of(node_id: str) -> str:
     """A unique name that is short enough for a trace, and has no `/`, which nests phases."""
     name = re.sub(r"[/,\s]", "_", node_id)
-    if len(name) > MOST_NAME_CHARACTERS:
+    # `test[a,b]` and `test[a b]` would otherwise be one phase.
+    if len(name) > MOST_NAME_CHARACTERS or re.search(r"[,\s]|::.*/", node_id):
         name = f"{name[:MOST_NAME_CHARACTERS]}#{hashlib.sha256(node_id.encode()).hexdigest()[:8]}"
     return PREFIX + name
 

@@ -29,6 +29,41 @@ pub struct Pass {
     /// A forward pass that is several times as long as any other. It is really many, as in an
     /// evaluation that has gradients turned on.
     pub is_overlong: bool,
+    /// In a pass of many batches that piled blocks up and then let them go, the last event with the pile.
+    pub hoard_seq: Option<u64>,
+}
+
+/// How the pool's total went during the requests of one phase.
+#[derive(Clone, Copy, Default)]
+struct Rise {
+    opening_bytes: u64,
+    /// The highest rise in the first quarter of the phase, and in all of it.
+    early_bytes: u64,
+    highest_bytes: u64,
+    /// Just after the last request at which the rise was over half of its highest, and after the last of all.
+    high_seq: u64,
+    last_seq: Option<u64>,
+}
+
+impl Rise {
+    fn add(&mut self, event: &Event, phase: &Range<u64>) {
+        if self.last_seq.replace(event.seq + 1).is_none() {
+            self.opening_bytes = event.totals.allocated_bytes;
+        }
+        let bytes = event.totals.allocated_bytes.saturating_sub(self.opening_bytes);
+        self.highest_bytes = self.highest_bytes.max(bytes);
+        if event.seq - phase.start <= (phase.end - phase.start) / 4 {
+            self.early_bytes = self.highest_bytes;
+        }
+        if bytes > self.highest_bytes / 2 {
+            self.high_seq = event.seq + 1;
+        }
+    }
+
+    fn hoard_seq(&self) -> Option<u64> {
+        (self.highest_bytes / 2 > self.early_bytes && Some(self.high_seq) < self.last_seq)
+            .then_some(self.high_seq)
+    }
 }
 
 #[derive(Debug, Default)]
@@ -49,7 +84,7 @@ impl Passes {
         let has = |stage| phases.iter().any(|pass| pass.stage == stage);
         let has_all = has(Stage::Forward) && has(Stage::Backward) && has(Stage::Optimizer);
         // Each phase gets the place of its last request, and other requests make passes of their own.
-        let (mut passes, mut last_requests) = (Passes::default(), vec![None; phases.len()]);
+        let (mut passes, mut rises) = (Passes::default(), vec![Rise::default(); phases.len()]);
         let (mut inferred, mut stage) = (Vec::<Pass>::new(), None);
         trace.for_each_event(0..u64::MAX, Columns::STACK, |event: &Event| {
             let (seq, kind) = (event.seq, event.shape.kind);
@@ -60,7 +95,7 @@ impl Passes {
             passes.failures.extend((kind == Kind::Failed).then_some(seq));
             let before = stage.take();
             if let Some(index) = find(&phases, seq) {
-                last_requests[index] = Some(seq + 1);
+                rises[index].add(event, &phases[index].seqs);
             } else if !has_all && !origins.is_empty() {
                 stage = infer(event.stack.map(|stack| origins.get(&stack).copied()), before);
                 match (stage, inferred.last_mut()) {
@@ -72,6 +107,7 @@ impl Passes {
                             settled: 0,
                             is_complete: false,
                             is_overlong: false,
+                            hoard_seq: None,
                         });
                     }
                     (None, _) => {}
@@ -95,12 +131,13 @@ impl Passes {
             }
         }
         passes.all = inferred;
-        for (mut pass, last_request) in phases.into_iter().zip(last_requests) {
+        for (mut pass, rise) in phases.into_iter().zip(rises) {
             let failure = passes.failures.partition_point(|&seq| seq < pass.seqs.start);
             pass.is_complete &=
                 passes.failures.get(failure).is_none_or(|&seq| seq >= pass.seqs.end);
             if !pass.is_complete || matches!(pass.stage, Stage::Forward | Stage::Eval) {
-                pass.settled = last_request.unwrap_or(pass.seqs.start);
+                pass.settled = rise.last_seq.unwrap_or(pass.seqs.start);
+                pass.hoard_seq = rise.hoard_seq().filter(|_| pass.is_complete);
             }
             passes.all.push(pass);
         }
@@ -128,7 +165,13 @@ impl Passes {
         let length = |pass: &Pass| pass.settled.min(pass.seqs.end).saturating_sub(pass.seqs.start);
         let is_trained =
             |pair: &&[Pass]| (pair[0].stage, pair[1].stage) == (Stage::Forward, Stage::Backward);
-        let usual = self.all.windows(2).filter(is_trained).map(|pair| length(&pair[0])).max();
+        let mut lengths =
+            Vec::from_iter(self.all.windows(2).filter(is_trained).map(|pair| length(&pair[0])));
+        lengths.sort_unstable();
+        let (median, usual) = (lengths.get(lengths.len() / 2).copied(), lengths.last().copied());
+        for pass in self.all.iter_mut().filter(|pass| Some(length(pass) / 3) <= median) {
+            pass.hoard_seq = None;
+        }
         if let Some((usual, last)) = usual.zip(self.all.last_mut()) {
             last.is_overlong = last.stage == Stage::Forward && length(last) / 3 > usual;
         }
@@ -198,7 +241,14 @@ fn phases(meta: &Meta) -> Vec<Pass> {
             (outer.seqs.end, outer.settled) = (seqs.start, seqs.start);
         }
         let is_complete = span.end.is_some();
-        passes.push(Pass { stage, settled: seqs.end, seqs, is_complete, is_overlong: false });
+        passes.push(Pass {
+            stage,
+            settled: seqs.end,
+            seqs,
+            is_complete,
+            is_overlong: false,
+            hoard_seq: None,
+        });
     }
     passes
 }

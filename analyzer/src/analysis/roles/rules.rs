@@ -84,7 +84,12 @@ impl<'a> Evidence<'a> {
         let failures = &self.passes.failures;
         let next = failures.get(failures.partition_point(|&seq| Some(seq) < life.block.seq));
         life.died.is_none_or(|died| died >= pass.settled)
+            || self.is_hoarded(life)
             || next.is_some_and(|&seq| pass.seqs.contains(&seq) && life.is_live_at(seq))
+    }
+
+    fn is_hoarded(&self, life: &Life) -> bool {
+        self.pass(life).and_then(|pass| pass.hoard_seq).is_some_and(|seq| life.is_live_at(seq))
     }
 
     fn lasts(&self, life: &Life) -> bool {
@@ -95,6 +100,7 @@ impl<'a> Evidence<'a> {
         let ends = &self.passes.step_ends;
         let own = ends.partition_point(|&end| Some(end) <= life.block.seq);
         ends.get(own + LASTING_STEPS).is_some_and(|&end| life.is_live_at(end))
+            || self.is_hoarded(life)
     }
 
     fn dies_in_backward(&self, life: &Life) -> bool {

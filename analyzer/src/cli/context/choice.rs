@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use poolscope_schema::PoolId;
+use poolscope_schema::note::Pool;
 use poolscope_schema::note::Process;
 use rayon::prelude::*;
 
@@ -210,6 +211,25 @@ impl Context {
     /// The pool that `--pool` names; or else the one that failed, or has the highest peak. Says
     /// which, if there are several.
     pub fn pool(&self, trace: &Trace, choice: &Choice) -> Result<PoolId> {
+        self.pool_or(trace, choice, outcome::main_pool(trace))
+    }
+
+    /// The same for roles. A model's file that is mapped can be larger than all of its tensors.
+    pub fn tensor_pool(&self, trace: &Trace, choice: &Choice) -> Result<PoolId> {
+        let main = outcome::main_pool(trace);
+        let holds_tensors = |pool: &&Pool| trace.meta().description(pool.id).holds_tensors();
+        let others = || {
+            trace
+                .meta()
+                .pools
+                .iter()
+                .filter(holds_tensors)
+                .max_by_key(|pool| outcome::Weight::of(trace, pool))
+        };
+        self.pool_or(trace, choice, main.filter(holds_tensors).or_else(others).or(main))
+    }
+
+    fn pool_or(&self, trace: &Trace, choice: &Choice, usual: Option<&Pool>) -> Result<PoolId> {
         if choice.names_process(trace) {
             let help = "`why`, `top`, `plot`, `diff`, `trend` and `check` take `--pool process`";
             return Err(Error::usage("this needs a pool of events, and `process` has none", help));
@@ -217,7 +237,7 @@ impl Context {
         if let Some(name) = &choice.pool {
             return find_pool(trace, name);
         }
-        let pool = outcome::main_pool(trace).ok_or_else(|| {
+        let pool = usual.ok_or_else(|| {
             let help = "this needs allocation events: record with `--pools auto`, or try \
                         `poolscope plot` and `poolscope trend`, which also take samples and series";
             Error::lacks(trace.path(), "pools", help)

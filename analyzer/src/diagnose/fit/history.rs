@@ -1,9 +1,11 @@
 //! One small run, as a list of allocations and frees that can be compared with another run's.
 
+use std::collections::BTreeSet;
 use std::hash::{BuildHasher, Hash, Hasher};
 
+use foldhash::HashMap;
 use foldhash::fast::FixedState;
-use foldhash::{HashMap, HashSet};
+use poolscope_schema::fact;
 use poolscope_schema::note::FrameRef;
 use poolscope_schema::{Columns, StackId};
 
@@ -41,6 +43,8 @@ pub struct History {
     pub value: u64,
     pub tensors: Vec<Tensor>,
     pub events: Vec<Event>,
+    /// For each kind of linear layer with a bias, the elements of its bias and of its weight.
+    pub linear_layers: BTreeSet<(u64, u64)>,
     /// Live throughout, in blocks that the trace does not list.
     pub unlisted_bytes: u64,
     /// The sizes of the parameters that lie outside the pool.
@@ -83,18 +87,23 @@ impl History {
         });
         let mut order: Vec<(Option<u64>, usize, bool)> = Vec::new();
         let weights = lives.iter().filter_map(|(_, purpose)| purpose.tensor);
-        let is_matrix = |form: &str| form.matches(',').count() == 1;
-        let linear: HashSet<_> = weights
-            .filter(|own| is_matrix(&own.form))
-            .filter_map(|own| own.module.as_ref())
-            .collect();
+        // By module, the elements of its weight, if that is a matrix.
+        let matrix = |own: &'_ fact::Tensor| match dimensions(own)[..] {
+            [rows, columns] if own.name.contains("weight") => {
+                Some((own.module.clone()?, rows.saturating_mul(columns)))
+            }
+            _ => None,
+        };
+        let linear: HashMap<String, u64> = weights.filter_map(matrix).collect();
         for (index, (life, purpose)) in lives.iter().enumerate() {
             let (block, role) = (life.block, purpose.role);
             let bias = purpose.tensor.filter(|_| role == Role::Gradients).and_then(|own| {
-                let elements = own.form.split_once('[')?.1.strip_suffix(']')?.parse().ok()?;
-                let is_linear = own.module.as_ref().is_some_and(|path| linear.contains(path));
-                (is_linear && own.name.contains("bias") && own.bytes > 0)
-                    .then_some((elements, own.bytes))
+                let ([elements], weight) =
+                    (dimensions(own).try_into().ok()?, linear.get(own.module.as_ref()?)?);
+                (own.name.contains("bias") && own.bytes > 0).then(|| {
+                    history.linear_layers.insert((elements, *weight));
+                    (elements, own.bytes)
+                })
             });
             let size = observed(life, purpose, value, settings);
             let (site, stream) = (site_of(block.stack), block.stream.unwrap_or(0));
@@ -145,6 +154,12 @@ impl History {
     pub fn bytes_of(&self, role: Role) -> u64 {
         sum(self.tensors.iter().filter(|own| own.role == role).map(|own| own.size.most_bytes))
     }
+}
+
+/// Those in a form such as `float32[512, 128]`.
+fn dimensions(tensor: &fact::Tensor) -> Vec<u64> {
+    let list = tensor.form.split_once('[').and_then(|own| own.1.strip_suffix(']'));
+    list.unwrap_or_default().split(',').filter_map(|number| number.trim().parse().ok()).collect()
 }
 
 fn observed(life: &Life, purpose: &Purpose, value: u64, settings: Option<&Settings>) -> Observed {

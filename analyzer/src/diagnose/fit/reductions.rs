@@ -40,7 +40,21 @@ impl Reductions {
     pub fn of(history: &History, growths: &[Growth]) -> Reductions {
         let mut found = Reductions::default();
         for (index, sum) in history.tensors.iter().enumerate() {
-            let Some((columns, row_bytes)) = sum.bias else { continue };
+            let Some((columns, row_bytes)) =
+                sum.bias.or_else(|| passing_bias(history, growths, index))
+            else {
+                continue;
+            };
+            // Under autocast, the gradient is only a copy of the sum, in a wider type.
+            let is_original = |other: usize| {
+                found
+                    .all
+                    .get(&other)
+                    .is_some_and(|own| own.columns == columns && own.row_bytes < row_bytes)
+            };
+            if (index.saturating_sub(NEAR_EVENTS)..index).any(is_original) {
+                continue;
+            }
             let after = &history.events[sum.born + 1..];
             let after = &after[..after.len().min(NEAR_EVENTS)];
             let is_input = |&tensor: &usize| {
@@ -65,6 +79,26 @@ impl Reductions {
         }
         found
     }
+}
+
+/// The elements and the bytes of a bias's gradient that no list names, because it is added to an
+/// earlier one or cast to another type at once. It comes just after the gradient of the weight.
+fn passing_bias(history: &History, growths: &[Growth], index: usize) -> Option<(u64, u64)> {
+    let is_fixed = |at: usize| growths[at].at(history.value) == growths[at].at(history.value + 1);
+    // cuBLAS may take a workspace in between, and give it back.
+    let earlier = &history.events[..history.tensors[index].born];
+    let near = &earlier[earlier.len().saturating_sub(NEAR_EVENTS)..];
+    let is_live = |tensor: usize| !near.iter().any(|own| own.is_free && own.tensor == tensor);
+    let before = near.iter().rfind(|own| !own.is_free && is_live(own.tensor))?.tensor;
+    (is_fixed(before) && is_fixed(index)).then_some(())?;
+    let [weight, sum] = [before, index].map(|at| &history.tensors[at]);
+    let layers = history.linear_layers.iter().filter(|_| sum.role == Role::Temporaries);
+    let mut typed = layers.flat_map(|&layer| [(layer, 4), (layer, 2)]);
+    typed.find_map(|((columns, elements), width)| {
+        let bytes = columns.checked_mul(width).filter(|&bytes| bytes > 0)?;
+        (sum.size.admits(bytes) && weight.size.admits(elements.checked_mul(width)?))
+            .then_some((columns, bytes))
+    })
 }
 
 impl Reduction {

@@ -311,3 +311,24 @@ def test_the_commands_are_functions():
     assert poolscope.check(ROWS, max_peak="1MiB") and not poolscope.check(ROWS, max_peak=100)
     with pytest.raises(poolscope.Error, match="ran out of memory"):
         poolscope.fit(snapshot, snapshot, vary="batch", values=[2, 3])
+
+
+@pytest.mark.parametrize(("kept_bytes", "code"), [(4_000_000, 1), (0, 0)])
+def test_a_short_run_without_its_heap_passes_no_leak(job, kept_bytes, code):
+    job.install_package().run(
+        sys.executable,
+        f"""
+        import poolscope, time
+        kept = []
+        with poolscope.record("run"):
+            arena = poolscope.Pool("arena")
+            for number in range(60):
+                with poolscope.step(number):
+                    arena.allocate(4096, 100)
+                    kept.append(b"x" * {kept_bytes})
+                    time.sleep(0.015)
+                    arena.free(4096, 100)
+        """,
+    )
+    job.execute("poolscope", "check", "run", "--max-growth", "10MiB", code=code)
+    assert (job.ask("trend run")["verdict"] == "STABLE_PLATEAU") == (code == 0)

@@ -86,7 +86,10 @@ impl Tally {
             );
             let locks = fs::read_to_string("/proc/locks").unwrap();
             locks.lines().find_map(|line| match line.split_whitespace().collect::<Vec<_>>()[1..] {
-                ["FLOCK", _, "WRITE", pid, locked, ..] if locked == file => pid.parse().ok(),
+                ["FLOCK", _, "WRITE", pid, locked, ..] if locked == file => {
+                    // A lock whose owner is unknown has the id 0, which `kill` takes for this group.
+                    pid.parse().ok().filter(|&pid| pid > 0)
+                }
                 _ => None,
             })
         };

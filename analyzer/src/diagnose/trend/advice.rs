@@ -54,6 +54,10 @@ fn sentences(trend: &Trend) -> Vec<String> {
                 "step" | "repeat" => {
                     format!("Record at least {needed} {point}s, or use `--by time`.")
                 }
+                "window" if trend.brief_rise_bytes().is_some() && trend.series.is_process() => {
+                    "Record a longer run, or record the heap too, which shows a leak sooner."
+                        .to_owned()
+                }
                 "window" => "Record a longer run.".to_owned(),
                 _ => format!("Record a longer run: a verdict takes at least {needed} {point}s."),
             });

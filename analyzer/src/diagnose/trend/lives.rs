@@ -48,9 +48,14 @@ impl Series {
 
     /// What a series that is too short for a verdict gained, if it was still rising at its end.
     pub(super) fn brief_rise_bytes(&self) -> Option<u64> {
-        let [first, middle, last] = [0, self.rows.len() / 2, self.rows.len().checked_sub(1)?]
-            .map(|at| self.rows[at].peak_bytes);
-        let rises = |from: u64, to: u64| to.saturating_sub(from) >= MIB.max(last / 20);
-        (rises(first, middle) && rises(middle, last)).then(|| last - first)
+        steady_rise(&self.peaks(), MIB.max(self.rows.last()?.peak_bytes / 20))
     }
+}
+
+/// How far `bytes` rose, if each half of them rose by at least `least_bytes`.
+pub(super) fn steady_rise(bytes: &[u64], least_bytes: u64) -> Option<u64> {
+    let [first, middle, last] =
+        [0, bytes.len() / 2, bytes.len().checked_sub(1)?].map(|at| bytes[at]);
+    let rises = |from: u64, to: u64| to.saturating_sub(from) >= least_bytes;
+    (rises(first, middle) && rises(middle, last)).then(|| last - first)
 }

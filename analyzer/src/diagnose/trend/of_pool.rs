@@ -99,6 +99,7 @@ impl Series {
             hides_small_objects: hides_small_objects(&trace.meta().process)
                 && (description.is_mappings()
                     || description.is_heap() && !process::has_census(trace)),
+            unrecorded_rise_bytes: None,
             ran_out: outcome::status(trace) == Status::Oom,
             is_joined: is_light
                 && trace.meta().process.forked_from.is_empty()

@@ -4,9 +4,12 @@
 //! by their own pools, which know the blocks' ages. What remains is memory that the program mapped,
 //! which can leak, and idle heap, which is retention.
 
+use std::ops::RangeInclusive;
+
 use poolscope_schema::Fact;
 
 use super::instants::Instant;
+use super::lives::steady_rise;
 use super::of_pool::ring_bytes;
 use super::of_samples::{Measure, Readings};
 use super::residence::{PartChange, Residence, change_of};
@@ -19,6 +22,7 @@ use super::{Findings, Trend};
 use crate::analysis::outcome::{self, Status, peak_allocated_bytes};
 use crate::analysis::process::{self, Part};
 use crate::analysis::reach::is_prelude;
+use crate::analysis::state::sum;
 use crate::scan::Filter;
 use crate::trace::Trace;
 use crate::units::MIB;
@@ -102,11 +106,36 @@ impl Series {
             subject: Subject::Process { readings: read },
             limit_bytes: readings.limit_bytes,
             peak_rss_bytes: process::peak_rss(trace).map(|peak| peak.bytes),
+            unrecorded_rise_bytes: unrecorded_rise_bytes(trace, &readings.values, from_us..=to_us),
             ran_out: outcome::status(trace) == Status::Oom,
             rows,
             ..Series::default()
         })
     }
+}
+
+/// A pool can be judged in a run that is too short for a verdict on RSS. If the heap is not recorded
+/// beside it, the few `readings` are all that could show a leak there.
+fn unrecorded_rise_bytes(
+    trace: &Trace,
+    readings: &[(u64, u64)],
+    times_us: RangeInclusive<u64>,
+) -> Option<u64> {
+    let meta = trace.meta();
+    outcome::main_pool(trace).filter(|pool| !meta.description(pool.id).is_mappings())?;
+    if meta.pools_where(|own| own.is_heap()).any(|heap| !is_prelude(heap)) {
+        return None;
+    }
+    let (from_us, to_us) = times_us.into_inner();
+    let judged_us = from_us + (to_us - from_us) / 10..=to_us;
+    let judged = readings.iter().filter(|own| judged_us.contains(&own.0));
+    let bytes: Vec<u64> = judged.map(|own| own.1).collect();
+    let pools = meta.outermost_host_pools().filter(|pool| !is_prelude(pool));
+    let peaks = pools.map(|pool| peak_allocated_bytes(trace, pool));
+    let known_bytes = sum(peaks.chain([ring_bytes(trace, trace.end_seq())]));
+    let rise_bytes =
+        steady_rise(&bytes, LEAST_GROWTH_BYTES as u64 / 2)?.saturating_sub(known_bytes);
+    (rise_bytes as f64 >= LEAST_GROWTH_BYTES).then_some(rise_bytes)
 }
 
 /// What grows in a process. `pools` are the trends of its pools on the host, mappings included.

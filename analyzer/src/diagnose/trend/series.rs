@@ -102,6 +102,9 @@ pub struct Series {
     /// The pool is a light heap that was joined late, so it misses the frees of its older blocks.
     #[serde(skip)]
     pub(super) is_joined: bool,
+    /// How far RSS kept rising after warm-up, beyond the pools of a process whose heap was not recorded.
+    #[serde(skip)]
+    pub(super) unrecorded_rise_bytes: Option<u64>,
     /// The run ended for lack of memory.
     #[serde(skip)]
     pub(super) ran_out: bool,

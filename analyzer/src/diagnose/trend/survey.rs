@@ -177,10 +177,14 @@ impl Trend {
         Some(if is_whole && bytes / 3 > held_bytes / 2 { held_bytes } else { bytes })
     }
 
-    /// What a member of a log gained, if it has too few rows for a verdict and was still rising.
+    /// What a member of a log or a process without a recorded heap gained, if it has too few rows for
+    /// a verdict and was still rising.
     pub fn brief_rise_bytes(&self) -> Option<u64> {
-        let is_short = self.series.subject == Subject::Member && self.shape.is_none();
-        self.series.brief_rise_bytes().filter(|_| is_short)
+        match self.series.subject {
+            _ if self.shape.is_some() => None,
+            Subject::Member => self.series.brief_rise_bytes(),
+            _ => self.series.unrecorded_rise_bytes,
+        }
     }
 
     fn is_resident_growth(&self) -> bool {
@@ -208,10 +212,10 @@ impl Trend {
             }
             Verdict::InsufficientEvidence if self.site_that_takes_over().is_some() => Some((3, 0)),
             Verdict::InsufficientEvidence if is_member && self.shape.is_some() => Some((3, 0)),
-            Verdict::InsufficientEvidence if is_member => Some((3, self.brief_rise_bytes()?)),
+            Verdict::InsufficientEvidence => Some((3, self.brief_rise_bytes()?)),
             Verdict::PossibleAllocatorRetention => Some((2, 0)),
             Verdict::StablePlateau if is_member => Some((1, 0)),
-            Verdict::StablePlateau | Verdict::InsufficientEvidence => None,
+            Verdict::StablePlateau => None,
         }
     }
 
@@ -316,10 +320,12 @@ impl Trend {
                 ))
             }
             _ => self.brief_rise_bytes().map(|bytes| {
-                let (bytes, extent) = (units::size(bytes), self.series.extent());
-                format!(
-                    "Not ruled out: growth in {subject}, which rose by {bytes} in only {extent}."
-                )
+                let time = match self.series.is_process() {
+                    true => "a short run".to_owned(),
+                    false => format!("only {}", self.series.extent()),
+                };
+                let bytes = units::size(bytes);
+                format!("Not ruled out: growth in {subject}, which rose by {bytes} in {time}.")
             }),
         }
     }

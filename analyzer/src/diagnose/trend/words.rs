@@ -125,6 +125,11 @@ pub(super) fn reason(trend: &Trend) -> String {
         let needed = trend.least_points();
         if let Some(bytes) = trend.brief_rise_bytes() {
             let (bytes, extent) = (size(bytes), series.extent());
+            if series.is_process() {
+                return format!(
+                    "RSS rose by {bytes} outside the recorded pools, and the run is too short to say whether that lasts."
+                );
+            }
             return format!("{it} rose by {bytes} in only {extent}, and a verdict takes {needed}.");
         }
         return match series.point {

@@ -202,6 +202,21 @@ fn older_blocks_are_the_opening_total_and_their_frees_are_no_fault() {
 }
 
 #[test]
+fn a_cache_that_replaced_its_older_blocks_holds_their_pages() {
+    let scratch = workshop();
+    let service = Running::ready(&scratch, "./service cache");
+    attach(&scratch, service.pid(), "--for 3s");
+    let top = scratch.poolscope("top run --pool process --at end --json").json();
+    let first = &top["sites"][0];
+    assert_eq!(first["frames"][0]["function"], "replace_entry", "{top}");
+    assert!(number(&first["bytes"]).abs_diff(24_000_000) < 5_000_000, "{first}");
+    let why = scratch.poolscope("why run").stdout;
+    let mut rows = why.lines().skip_while(|line| *line != "Largest holders");
+    let row = rows.find(|line| line.contains("replace_entry"));
+    assert!(row.is_some_and(|row| row.trim_start().starts_with('~')), "{why}");
+}
+
+#[test]
 fn other_allocators_are_recorded_and_given_back() {
     for file in ["libjemalloc.so.2", "libtcmalloc_minimal.so.4", "libmimalloc.so.2"] {
         let Some(allocator) = library(file) else { continue };

@@ -5,6 +5,7 @@
  *   kept-free     each request frees its block through an address of `free` that was taken at the start
  *   plugin PATH   once it is linked, it opens that library, which leaks
  *   older         it holds blocks of all sizes, says what they come to, and frees them once it is linked
+ *   cache         each worker keeps 100 blocks of 60,000 bytes, and replaces one with each request
  *   filter CALL   as leak, under a seccomp filter that kills it for the system call of that number
  *   exit, exec    once it is linked, it exits with 7, or goes on as `sleep`
  */
@@ -37,6 +38,11 @@ __attribute__((noipa)) static void answer_request(void) {
     kept_free(sink = memset(malloc(40000), 1, 1000));
 }
 
+__attribute__((noipa)) static void replace_entry(void *volatile *entry) {
+    free(*entry);
+    *entry = memset(malloc(60000), 1, 60000);
+}
+
 static void fill(void *volatile *blocks) {
     for (int i = 0; i < OLDER; i++) blocks[i] = malloc(i % 5000 == 1 ? 1 << 20 : 200 + i % 700);
     for (int i = 0; i < OLDER; i += 3) free(blocks[i]), blocks[i] = NULL;
@@ -45,7 +51,11 @@ static void fill(void *volatile *blocks) {
 
 static void *work(void *blocks) {
     if (is("older")) fill(blocks);
-    for (;; usleep(5000)) {
+    void *volatile *entries = blocks;
+    for (int i = 0; is("cache") && i < 100; i++) replace_entry(&entries[i]);
+    if (is("cache")) filled++;
+    for (unsigned request = 0;; request++, usleep(5000)) {
+        if (is("cache")) replace_entry(&entries[request % 100]);
         void *volatile scratch = malloc(20000);
         free(scratch);
         if (is("leak") || is("filter")) remember_session();
@@ -78,6 +88,7 @@ int main(int count, char **words) {
     if (is("filter")) forbid(atoi(words[2]));
     pthread_t thread;
     for (int i = 0; i < WORKERS; i++) pthread_create(&thread, NULL, work, (void *)older[i]);
+    while (is("cache") && filled < WORKERS) usleep(1000);
 #ifdef __GLIBC__
     if (is("older")) {
         fill(older[WORKERS]);

@@ -198,6 +198,7 @@ fn name(trace: &Trace, owner: &Owner) -> String {
                 _ if !meta.process.forked_from.is_empty() => {
                     "inherited from the parent, or with no stack"
                 }
+                _ if meta.is_attached() => "from before the recording, or with no stack",
                 Some(StackMode::Sampled { .. }) => "blocks with no sampled stack",
                 Some(StackMode::All) => "no stack",
             };

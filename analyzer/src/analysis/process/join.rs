@@ -206,7 +206,13 @@ impl Join<'_> {
             _ => Owner::Blocks { pool: rules.pool, stack, part },
         };
         let mut weights: Vec<f64> = layer.sums.iter().map(|(_, sum)| sum.bytes.max(0.0)).collect();
-        weights.push((loose_bytes as f64 - weights.iter().sum::<f64>()).max(0.0));
+        // A light heap sees the frees of its samples, but not those of the blocks that it began with.
+        // So if the pages cannot hold its total, it is those older blocks that are gone.
+        let held_bytes = match rules.is_light() && !weights.is_empty() {
+            true => found.resident.saturating_add(found.later).saturating_add(found.fresh),
+            false => loose_bytes,
+        };
+        weights.push((held_bytes as f64 - weights.iter().sum::<f64>()).max(0.0));
         let [resident, later, fresh] =
             [found.resident, found.later, found.fresh].map(|bytes| shares(bytes, &weights));
         for index in 0..weights.len() {

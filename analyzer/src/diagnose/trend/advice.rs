@@ -131,7 +131,7 @@ fn plateau(trend: &Trend, detectable_slope: f64, advice: &mut Vec<String>) {
     let is_all_seen = unjudged_outside(trend).is_none();
     let own = size(series.highest_bytes.unwrap_or(trend.metrics.highest_bytes));
     let highest = match series.peak_rss_bytes.map(size) {
-        Some(rss) if series.is_process() => format!("peak RSS, {rss}"),
+        Some(rss) if series.is_process() || series.is_joined => format!("peak RSS, {rss}"),
         Some(rss) => format!("peak RSS, {rss}, and this pool's highest peak, {own}"),
         None => format!("highest peak, {own}"),
     };

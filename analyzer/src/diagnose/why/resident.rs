@@ -68,6 +68,8 @@ pub struct ResidentFix {
 pub struct Share {
     pub name: String,
     pub bytes: u64,
+    /// One standard error of all that it holds, where that rests on samples.
+    pub error_bytes: Option<u64>,
     pub part: Part,
     pub pool: Option<String>,
     /// What it was given and never touched, which is not resident.
@@ -81,6 +83,7 @@ impl Share {
         Share {
             name: holder.site.full_name(),
             bytes,
+            error_bytes: holder.site.error_bytes,
             part: holder.part,
             pool: holder.pool.clone(),
             untouched_bytes: holder.untouched_bytes,

@@ -98,8 +98,8 @@ pub fn nearness(resident: &Resident) -> String {
     let (seen, estimated) = (size(resident.census_rss_bytes), size(resident.estimated_bytes));
     let mut text = match resident.peak_rss_bytes {
         _ if resident.estimated_bytes > 0 => format!(
-            "The last census of its pages before that moment saw {seen}. The total is the \
-             kernel's, but who held {estimated} of it is an estimate, filled in from the events."
+            "The last census of its pages before that moment saw {seen}. The total comes from \
+             the kernel, and the holders of {estimated} of it are estimated from the events."
         ),
         _ if resident.is_at_end => format!("The last census of its pages saw {seen}."),
         Some(peak) => format!(
@@ -155,7 +155,11 @@ pub(super) fn evidence(resident: &Resident) -> String {
 }
 
 fn shares(title: &str, shares: &[Share], sign: &str) -> String {
-    let amounts = Vec::from_iter(shares.iter().map(|own| format!("{sign}{}", size(own.bytes))));
+    let amount = |own: &Share| {
+        let is_about = own.error_bytes.is_some_and(|error| error >= own.bytes / 200);
+        format!("{}{sign}{}", if is_about { "~" } else { "" }, size(own.bytes))
+    };
+    let amounts = Vec::from_iter(shares.iter().map(amount));
     let Some(width) = amounts.iter().map(String::len).max() else { return String::new() };
     let mut out = format!("\n{title}\n");
     for (own, amount) in shares.iter().zip(amounts) {

@@ -65,6 +65,12 @@ pub fn advice(split: &Split) -> Vec<Advice> {
     } else {
         0
     });
+    let further = match bytes[Role::Temporaries] > fresh / 2 {
+        true => {
+            " The temporaries usually shrink too, and `poolscope fit` predicts the whole saving."
+        }
+        false => "",
+    };
     let state = bytes[Role::Optimizer];
     let all = [
         ("kept", split.piled_bytes, kept),
@@ -73,8 +79,8 @@ pub fn advice(split: &Split) -> Vec<Advice> {
             fresh / 2,
             format!(
                 "Halve the batch and accumulate the gradients of two, to save about {} of \
-                 activations. Activation checkpointing (`torch.utils.checkpoint`) can save more of \
-                 the {}, at the cost of a second forward pass.",
+                 activations.{further} Activation checkpointing (`torch.utils.checkpoint`) can \
+                 save more of the {}, at the cost of a second forward pass.",
                 size(fresh / 2),
                 size(fresh)
             ),

@@ -5,9 +5,10 @@ use crate::analysis::roles::Role;
 use crate::diagnose::fit::{Fit, MOST_VALUE, Prediction};
 use crate::units::{count, percent, size};
 
-const CPU_FOR_GPU: &str = "These runs were on the CPU. Allocated is the CPU's own. Reserved, and \
-    what fits, are for the same tensors on a GPU. That leaves out the workspaces of cuDNN and \
-    cuBLAS, autocast, and kernels that differ there, such as fused attention and optimizers.";
+const CPU_FOR_GPU: &str = "These runs were on the CPU. The allocated sizes are what the \
+    tensors take there. The reserved sizes, and what fits, are predicted for the same tensors on a \
+    GPU. That leaves out the workspaces of cuDNN and cuBLAS, autocast, \
+    and kernels that differ there, such as fused attention and optimizers.";
 
 pub fn text(fit: &Fit) -> String {
     let label = &fit.vary;

@@ -56,7 +56,12 @@ pub fn module_name(row: &Row) -> String {
 /// Such as `6 × float32[768, 3072] in h.*.mlp.weight`.
 pub fn tensor_name(tensor: &LargeTensor) -> String {
     let times = if tensor.count > 1 { format!("{} × ", tensor.count) } else { String::new() };
-    let place = if tensor.name.is_empty() { "" } else { " in " };
+    // The modules of a `Sequential` have only numbers for names.
+    let place = match tensor.name.chars().next() {
+        None => "",
+        Some(first) if first.is_ascii_digit() => " in module ",
+        Some(_) => " in ",
+    };
     format!("{times}{}{place}{}", tensor.form, tensor.name)
 }
 

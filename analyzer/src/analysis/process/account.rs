@@ -134,7 +134,7 @@ impl Account {
             (0, Some(peak)) => of_peak(peak),
             (0, None) => "The kernel's peak RSS is not known.".to_owned(),
             (bytes, _) => format!(
-                "No census caught this moment. The total is the kernel's; who held {} of it is estimated from the events.",
+                "No census caught this moment. The total comes from the kernel, and the holders of {} of it are estimated from the events.",
                 size(bytes)
             ),
         }

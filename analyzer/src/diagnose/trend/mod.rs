@@ -202,7 +202,7 @@ impl Findings {
         let mut slopes = sites.lasting_slopes(shape, series);
         if series.is_joined {
             slopes = joined::hold_against_rss(trace, series, shape, &mut sites, slopes);
-            remarks.push("the frees of blocks from before the recording are not seen, so RSS decides whether the heap grows".into());
+            remarks.push("the frees of blocks from before the recording are not seen, so the heap's growth is judged by RSS".into());
         }
         let command = sites.command(trace, series).filter(|_| slopes.is_some());
         let footprint = Footprint::grown(series).filter(|_| !series.description.is_mappings());

@@ -116,8 +116,8 @@ fn conclusion(comparison: &Comparison) -> Option<String> {
                     a setting. Record the history from the start of the job to tell them apart.";
         Some(text.to_owned())
     } else if comparison.recorded_failures > 0 && results.iter().any(|trial| trial.fits) {
-        let text = "To fit is to get past the failed request. The trace cannot show what the job \
-                    would have asked for after that.";
+        let text = "A setting fits if it gets past the failed request. The trace cannot show what \
+                    the job would have asked for after that.";
         Some(text.to_owned())
     } else {
         None

@@ -195,7 +195,7 @@ fn others(trend: &Trend) -> String {
     let names: Vec<&str> = level.map(|own| own.subject.as_str()).collect();
     match names.len() {
         0 => String::new(),
-        1..=8 => format!(" Not growing: {}.", names.join(", ")),
+        1..=8 => format!(" No growth was found in {}.", names.join(", ")),
         count => format!(" {} others are not growing.", units::count(count as u64)),
     }
 }

@@ -31,7 +31,7 @@ pub fn text(account: &Account, in_private_pool: bool) -> String {
         (Some(parts.live_bytes), "live"),
         (parts.rounding_bytes, "rounding of live blocks"),
         (Some(parts.pending_bytes), "pending: freed, and still in use on another stream"),
-        (parts.idle_pinned_bytes, "idle in segments that live blocks pin"),
+        (parts.idle_pinned_bytes, "idle in segments that also hold live blocks"),
         (parts.idle_cached_bytes, "idle in wholly free segments"),
         (parts.idle_other_streams_bytes, "idle on other streams"),
         (parts.idle_other_pools_bytes, other_pools),

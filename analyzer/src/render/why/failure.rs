@@ -402,7 +402,7 @@ fn advice(oom: &Oom) -> Option<&'static str> {
                 && !oom.verdict.capped
                 && oom.verdict.device_bytes.is_none() =>
         {
-            "If your GPU is much larger than this, something else holds the rest. Give its size with --capacity."
+            "If your GPU is much larger than the capacity above, something outside the pool holds the rest. Give its size with --capacity."
         }
         _ => return None,
     })

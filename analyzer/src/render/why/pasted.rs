@@ -31,7 +31,7 @@ fn step(lead: &str, text: &str, command: &str) -> String {
 fn try_setting(setting: &Setting) -> String {
     step(
         "Try",
-        "This setting usually helps. Without a history, it could not be tested:",
+        "This setting usually helps. It could not be tested, because the text lists no allocations:",
         &setting.line,
     )
 }
@@ -125,14 +125,14 @@ fn failure(own: &Failure) -> String {
             size(room.saturating_sub(verdict.demand_bytes))
         ),
         Cause::Exhausted if verdict.capped => format!(
-            "Raise the fraction given to set_per_process_memory_fraction, or need at least {must_free} less."
+            "Raise the fraction given to set_per_process_memory_fraction, or use at least {must_free} less."
         ),
         Cause::Exhausted if own.request_bytes > room => {
             "This one request can never fit. Check the shape of the tensor that the traceback names.".to_owned()
         }
         Cause::Exhausted => format!(
-            "No allocator setting can help. Need at least {must_free} less, with a smaller batch, \
-             activation checkpointing or a lower precision."
+            "No allocator setting can help. The job must use at least {must_free} less. Try a smaller \
+             batch, activation checkpointing or a lower precision."
         ),
         Cause::OutsidePool if own.other_processes_bytes > own.own_outside_bytes => format!(
             "Stop the other processes on this GPU, which `nvidia-smi` lists, or use another GPU. At least {must_free} must go."
@@ -189,7 +189,8 @@ fn summary(own: &Summary, gives_next_step: bool) -> String {
     };
     let mut out = paragraph("", &text) + "\n";
     if let Some((setting, bytes)) = own.unproven_fix.as_ref().zip(own.peak_pinned_bytes) {
-        let text = format!("Up to {} lay idle in segments that live blocks pinned.", size(bytes));
+        let text =
+            format!("Up to {} lay idle in segments that also held live blocks.", size(bytes));
         out += &(paragraph("Pinned    ", &text) + &try_setting(setting));
     }
     if gives_next_step {
@@ -209,7 +210,7 @@ fn summary(own: &Summary, gives_next_step: bool) -> String {
         let rows = [
             (Some(own.allocated_bytes), "live"),
             (Some(own.pending_bytes), "pending: freed, and still in use on another stream"),
-            (pinned_bytes, "idle in segments that live blocks pin"),
+            (pinned_bytes, "idle in segments that also hold live blocks"),
             (Some(idle_bytes - pinned_bytes.unwrap_or(0)), rest),
         ];
         out = format!("{}\n\n{}", out.trim_end(), breakdown(reserved_bytes, "", &rows));

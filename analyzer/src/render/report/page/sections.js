@@ -68,7 +68,7 @@ export function replaySection({ replay }) {
     note(`Trust in the replay is ${fidelity.trust}: the model places ${placed} as recorded.`),
     ...fidelity.caveats.map((caveat) => note(sentence(caveat))),
     replay.recorded_failures > 0 &&
-      note("To fit is to get past the failed request. The trace cannot show what came after."),
+      note("A setting fits if it gets past the failed request. What came after is not known."),
     table(
       "settings",
       "Settings, best first",

@@ -18,11 +18,15 @@ NOINLINE static void lose(size_t bytes) { sink = malloc(bytes); }
 
 NOINLINE static void remember(int request) { history = realloc(history, (request + 1) * 30000); }
 
+NOINLINE static char *reserve_buffer(void) { return sink = malloc(400 << 20); }
+
 int main(int count, char **arguments) {
     if (count != 2) return 2;
     int drains = !strcmp(arguments[1], "drain");
     for (int request = 0; drains && request < REQUESTS; request++) backlog[request] = malloc(100000);
+    char *buffer = strcmp(arguments[1], "fill") ? NULL : reserve_buffer();
     for (int request = 0; request < REQUESTS; request++) {
+        if (buffer) memset(buffer + request * 100000, 1, 100000), usleep(6000);
         cache_put(request);
         free(backlog[request]);
         if (drains) lose(50000);

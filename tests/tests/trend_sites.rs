@@ -157,6 +157,17 @@ fn a_buffer_that_realloc_keeps_growing_is_named() {
 }
 
 #[test]
+fn a_buffer_that_fills_slowly_is_named_and_is_no_retention() {
+    let (_, trend) = recorded("trend_shapes.c", &["fill"]);
+    assert_eq!(trend["verdict"], "INSUFFICIENT_EVIDENCE", "{}", trend["reason"]);
+    let filling = &trend["filling"];
+    assert!(filling["site"].as_str().unwrap().starts_with("reserve_buffer "), "{filling}");
+    // It writes 120 MB of the buffer's 400 MiB.
+    let untouched_bytes = filling["untouched_bytes"].as_u64().unwrap();
+    assert!(untouched_bytes.abs_diff((400 << 20) - 120_000_000) < 16 << 20, "{filling}");
+}
+
+#[test]
 fn a_leak_that_began_late_has_added_only_what_it_holds() {
     let (dir, trend) = recorded("trend_shapes.c", &["late"]);
     assert_eq!(courses(&trend)[0], ("lose", "growing"));

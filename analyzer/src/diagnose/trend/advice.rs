@@ -45,6 +45,14 @@ fn sentences(trend: &Trend) -> Vec<String> {
                 .into(),
         );
     }
+    if let Some(filling) = &trend.filling
+        && filling.untouched_bytes as f64 >= LEAST_GROWTH_BYTES
+    {
+        advice.push(format!(
+            "Allow for up to {} more, which is the part of those blocks that was never touched.",
+            size(filling.untouched_bytes)
+        ));
+    }
     match (trend.default_verdict, &trend.shape) {
         (Verdict::MonotonicGrowth, _) => growth(trend, &mut advice),
         (Verdict::PossibleAllocatorRetention, _) => retention(trend, &mut advice),
@@ -67,13 +75,15 @@ fn sentences(trend: &Trend) -> Vec<String> {
             plateau(trend, shape.detectable_slope, &mut advice)
         }
         (Verdict::InsufficientEvidence, Some(shape)) => {
-            let longer =
-                format!("Record a longer run, of at least twice {}", trend.series.extent());
+            let longer = "Record a run that is at least twice as long";
             advice.push(match trend.rows.iter().any(|row| row.evidence.is_bounded()) {
                 _ if trend.site_that_takes_over().is_some() => {
                     format!("{longer}, to see whether that site stops when the others have.")
                 }
                 true => format!("{longer}, to see where it levels off."),
+                false if trend.filling.is_some() => {
+                    format!("{longer}, to see whether it allocates more once those blocks are full.")
+                }
                 false => format!(
                     "{longer}. Growth of {} fits these figures, but so does wandering, or one long cycle.",
                     trend.series.pace(shape.slope),

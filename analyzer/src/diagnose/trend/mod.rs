@@ -36,7 +36,7 @@ pub use limit::Limit;
 pub use metrics::{Metrics, rolling_means};
 pub(super) use of_pool::hides_small_objects;
 pub use of_samples::Measure;
-pub use residence::PartChange;
+pub use residence::{Filling, PartChange};
 use residence::{Residence, change_of};
 pub use series::{Row, Series, Subject};
 pub use shape::{Course, Step, Trajectory};
@@ -125,6 +125,8 @@ pub struct Trend {
     /// The growth shows in the troughs between the peaks, which `shape` then describes.
     pub growth_in_floors: bool,
     pub footprint: Option<Footprint>,
+    /// RSS grew inside blocks that the pool already had.
+    pub filling: Option<Filling>,
     pub split: Option<Split>,
     /// How the parts of RSS changed, where the verdict needed the censuses.
     pub parts: Vec<PartChange>,
@@ -171,6 +173,7 @@ struct Findings {
     sites: SiteTrends,
     command: Option<String>,
     footprint: Option<Footprint>,
+    filling: Option<Filling>,
     parts: Vec<PartChange>,
     /// The rise lies in files or in the recorder, and is not the program's.
     is_accounted_for: bool,
@@ -238,6 +241,10 @@ impl Findings {
                 )
             }));
         }
+        let is_inside = |own: &&Footprint| own.part == Some(Part::Live) && self.slopes.is_none();
+        let inside = self.footprint.as_ref().filter(is_inside).filter(|_| !series.is_joined);
+        self.filling = inside.and_then(|own| residence.filling(series, own));
+        self.footprint.take_if(|_| self.filling.is_some());
         let leaks = self.sites.sites.iter().filter(|own| own.is_growing());
         let leaks: Vec<&str> = leaks.map(|own| own.site.name.as_str()).collect();
         let share = residence.touched_share(series.pool.as_deref().unwrap_or_default(), &leaks);
@@ -298,6 +305,9 @@ impl Trend {
             _ if found.sites.rows.iter().any(SiteTrend::takes_over) => {
                 Verdict::InsufficientEvidence
             }
+            _ if found.filling.as_ref().is_some_and(|own| own.still_growing) => {
+                Verdict::InsufficientEvidence
+            }
             _ if found.footprint.is_some() && series.is_process() => {
                 Verdict::PossibleAllocatorRetention
             }
@@ -335,6 +345,7 @@ impl Trend {
             shape,
             growth_in_floors,
             footprint: found.footprint,
+            filling: found.filling,
             limit,
             growth_slope: found.slopes.map(|slopes| slopes[1]),
             growth_slopes: found.slopes,

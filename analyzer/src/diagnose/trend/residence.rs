@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::series::{Row, Series, early_and_late};
-
+use super::split::Footprint;
 use crate::analysis::process::{self, Holder, Part, Point, Stacked};
 use crate::analysis::sites::{Amount, SiteHistory};
 use crate::trace::Trace;
@@ -18,6 +18,16 @@ const MOST_HOLDERS: usize = 64;
 pub struct PartChange {
     pub part: Part,
     pub change_bytes: i64,
+}
+
+/// A call site whose blocks become resident bit by bit, as the program first writes to them.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct Filling {
+    pub site: String,
+    pub growth_bytes: u64,
+    /// How much more its blocks can take.
+    pub untouched_bytes: u64,
+    pub still_growing: bool,
 }
 
 pub(super) fn change_of(changes: &[PartChange], parts: &[Part]) -> f64 {
@@ -103,6 +113,28 @@ impl Residence {
             all += holder.site.bytes as f64 + holder.untouched_bytes as f64;
         }
         touched / f64::max(all, 1.0)
+    }
+
+    /// The holder in a level pool that accounts for most of the growth of RSS, if there is one.
+    pub fn filling(&self, series: &Series, rss: &Footprint) -> Option<Filling> {
+        let (early, late) = early_and_late(&series.rows);
+        let rise = |bytes: &[u64]| {
+            let mean = |rows: &[Row]| {
+                let held = |row: &Row| self.at(row.time_us.unwrap_or(0), |index| bytes[index]);
+                rows.iter().map(held).sum::<f64>() / rows.len() as f64
+            };
+            (mean(late) - mean(early)) as u64
+        };
+        let of_pool = self.0.holders.iter().filter(|own| own.0.pool == series.pool);
+        let live = of_pool.filter(|own| own.0.part == Part::Live);
+        let (holder, growth_bytes) =
+            live.map(|own| (&own.0, rise(&own.1))).max_by_key(|own| own.1)?;
+        (growth_bytes > rss.growth_bytes / 2).then(|| Filling {
+            site: holder.site.full_name(),
+            growth_bytes,
+            untouched_bytes: holder.untouched_bytes,
+            still_growing: rss.still_growing,
+        })
     }
 
     /// The holders of these parts, each with what it held at the rows of a series.

@@ -211,6 +211,7 @@ impl Trend {
                 Some(left_us.map_or((4, self.growth_bytes().unwrap_or(0)), |us| (5, u64::MAX - us)))
             }
             Verdict::InsufficientEvidence if self.site_that_takes_over().is_some() => Some((3, 0)),
+            Verdict::InsufficientEvidence if self.filling.is_some() => Some((3, 0)),
             Verdict::InsufficientEvidence if is_member && self.shape.is_some() => Some((3, 0)),
             Verdict::InsufficientEvidence => Some((3, self.brief_rise_bytes()?)),
             Verdict::PossibleAllocatorRetention => Some((2, 0)),

@@ -107,6 +107,15 @@ pub(super) fn reason(trend: &Trend) -> String {
             size(row.site.bytes)
         );
     }
+    if let Some(filling) = &trend.filling {
+        return format!(
+            "RSS grew by {} after warm-up{}. The program is filling blocks that it had already \
+             allocated, at {}.",
+            size(filling.growth_bytes),
+            if filling.still_growing { " and is still growing" } else { ", and then stopped" },
+            filling.site
+        );
+    }
     if let Some(footprint) = trend.footprint.as_ref().filter(|_| series.is_process()) {
         let bytes = size(footprint.growth_bytes);
         let goes_on = if footprint.still_growing { " and is still growing" } else { "" };

@@ -63,6 +63,7 @@ impl Cells<'_> {
         self.padded(value % EIGHT_DIGITS);
     }
 
+    #[inline(always)]
     pub fn hexadecimal(&mut self, value: u64) {
         self.bytes(b"0x");
         for digit in (0..=(value | 1).ilog2() / 4).rev() {

@@ -151,26 +151,31 @@ impl<'a> EventTable<'a> {
         let Some(batch) = self.trace.batch(piece, columns, &mut scratch.decoder) else { return };
         if self.columns == Column::DEFAULT {
             // With each column as a constant, the compiler drops the choice among columns.
-            let [a, b, c, d, e, f] = Column::DEFAULT;
             self.append(
                 batch,
                 rows,
                 #[inline(always)]
-                |row| row.cell(a).cell(b).cell(c).cell(d).cell(e).cell(f),
+                |row| {
+                    let [a, b, c, d, e, f] = Column::DEFAULT;
+                    row.cell(a).cell(b).cell(c).cell(d).cell(e).cell(f);
+                },
             );
         } else {
-            self.append(batch, rows, |row| self.columns.iter().fold(row, |row, &c| row.cell(c)));
+            self.append(batch, rows, |row| {
+                _ = self.columns.iter().fold(row, |row, &c| row.cell(c))
+            });
         }
     }
 
     /// Appends a row for each selected event of `batch`. `fill` writes its cells.
-    fn append(&self, batch: &Batch, rows: &mut Rows, fill: impl Fn(Row) -> Row) {
+    fn append(&self, batch: &Batch, rows: &mut Rows, fill: impl Fn(&mut Row)) {
         let is_selected: Vec<bool> =
             batch.shapes().iter().map(|shape| self.filter.matches_shape(shape)).collect();
         let (mut room, mut length) =
             (vec![0; STAGED_BYTES + self.columns.len() * MOST_CELL_BYTES], 0);
         let (mut events, mut next_index) = (batch.totals(), 0);
         let (mut reserved, mut phase) = Default::default();
+        let separator = self.separator.byte();
         for (indexes, first_seq) in
             self.filter.places(batch).into_iter().flat_map(|place| batch.seq_spans(place))
         {
@@ -184,17 +189,19 @@ impl<'a> EventTable<'a> {
                 if length > STAGED_BYTES {
                     rows.text.extend(&room[..std::mem::take(&mut length)]);
                 }
-                let row = fill(Row {
+                let mut row = Row {
                     table: self,
                     batch,
                     index: indexes.start + offset,
                     seq: first_seq.saturating_add(offset as u64),
                     shape,
                     totals,
+                    separator,
                     reserved: &mut reserved,
                     phase: &mut phase,
                     cells: Cells { room: &mut room, length },
-                });
+                };
+                fill(&mut row);
                 length = row.cells.length;
                 room[length - 1] = b'\n';
                 rows.count += 1;
@@ -212,6 +219,7 @@ struct Row<'a> {
     seq: u64,
     shape: &'a Shape,
     totals: Totals,
+    separator: u8,
     reserved: &'a mut Recent<u64>,
     phase: &'a mut Recent<usize>,
     cells: Cells<'a>,
@@ -220,8 +228,8 @@ struct Row<'a> {
 impl Row<'_> {
     /// Adds a cell, and a separator after it.
     #[inline(always)]
-    fn cell(mut self, column: Column) -> Self {
-        let Row { table, batch, index, seq, shape, totals, .. } = self;
+    fn cell(&mut self, column: Column) -> &mut Self {
+        let Row { table, batch, index, seq, shape, totals, separator, .. } = *self;
         let (meta, cells) = (table.trace.meta(), &mut self.cells);
         let (pool_name, keeps_ids) = &table.pools[shape.pool.index()];
         let span = || table.spans.at(seq, batch.thread.get(index).map(|id| id as u32));
@@ -262,7 +270,7 @@ impl Row<'_> {
             }
             Column::DeviceFree => cells.number(batch.device_free_bytes.get(index)),
         }
-        cells.bytes(&[table.separator.byte()]);
+        cells.bytes(&[separator]);
         self
     }
 }

@@ -4,6 +4,7 @@ use poolscope_schema::fact::{Census, HighWater, Occasion};
 use poolscope_schema::note::Basis;
 use serde::Serialize;
 
+use super::book::Detail;
 use super::censuses::{self, Taken, high_water, peak_rss};
 use super::estimate;
 use super::holders::{Holder, holders, share_out_unsampled, stack_ids, stack_weights};
@@ -80,14 +81,24 @@ impl Account {
         grouping: Grouping,
         splits: Option<&Splits>,
     ) -> Result<Account> {
+        Account::in_detail(trace, moment, grouping, splits, Detail::All)
+    }
+
+    pub(super) fn in_detail(
+        trace: &Trace,
+        moment: &Moment,
+        grouping: Grouping,
+        splits: Option<&Splits>,
+        detail: Detail,
+    ) -> Result<Account> {
         let all = Taken::all(trace);
         let (source, what) = choose(trace, &all, moment)?;
         let (seq, time_us, mut tally, census, estimated_bytes) = match source {
             Source::Census(taken) => {
-                (taken.seq, taken.time_us, counted(trace, &taken), taken.census, 0)
+                (taken.seq, taken.time_us, counted(trace, &taken, detail), taken.census, 0)
             }
             Source::Mark(mark, seq) => {
-                let own = estimate::at_mark(trace, &mark, seq, &all);
+                let own = estimate::at_mark(trace, &mark, seq, &all, detail);
                 let census = own.before.map(|before| before.census).unwrap_or_default();
                 (own.seq, mark.by_us, own.tally, census, own.filled_bytes)
             }
@@ -166,9 +177,9 @@ impl Account {
     }
 }
 
-fn counted(trace: &Trace, taken: &Taken) -> Tally {
+fn counted(trace: &Trace, taken: &Taken, detail: Detail) -> Tally {
     let mut tally = Tally::default();
-    Ledger::walk(trace, &[taken.seq], |_, ledger| {
+    Ledger::walk(trace, &[taken.seq], detail, |_, ledger| {
         tally = join(trace, &ledger.layers(), &taken.pages(trace), &Between::default());
     });
     tally.top_up(taken.census.rss_bytes);

@@ -69,18 +69,28 @@ impl Sum {
     }
 }
 
+/// Whose call sites are wanted.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Detail {
+    All,
+    /// All but those of this pool's small blocks, which are most of the work.
+    Outside(PoolId),
+}
+
 /// How one pool's blocks are counted.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Rules {
     pub pool: PoolId,
     pub role: Role,
     pub is_glibc: bool,
+    /// Nobody asks who holds its small blocks, so they are only counted.
+    pub only_counts_small: bool,
     interval_bytes: Option<u64>,
     light: Option<Sampling>,
 }
 
 impl Rules {
-    pub fn of(trace: &Trace, pool: &Pool) -> Option<Rules> {
+    pub fn of(trace: &Trace, pool: &Pool, detail: Detail) -> Option<Rules> {
         let description = trace.meta().description(pool.id);
         let role = match description.contents {
             _ if description.is_on_device() => return None,
@@ -99,6 +109,8 @@ impl Rules {
             pool: pool.id,
             role,
             is_glibc: description.allocator == Allocator::Glibc,
+            only_counts_small: detail == Detail::Outside(pool.id)
+                && description.sampling().is_none(),
             interval_bytes,
             light: description.sampling(),
         })
@@ -206,6 +218,12 @@ impl Book {
             Kind::Free => self.free(block.address, shape.size_bytes, block.bytes),
             _ => {}
         }
+    }
+
+    /// Adds the net change by small blocks that are only counted.
+    pub fn count(&mut self, blocks: i64, bytes: u64) {
+        self.blocks = self.blocks.saturating_add(blocks);
+        self.allocated_bytes = self.allocated_bytes.wrapping_add(bytes);
     }
 
     fn allocate(&mut self, block: Placed, size_bytes: u64) {

@@ -20,11 +20,20 @@ pub(super) struct Change {
     pub block: Placed,
 }
 
+/// The net change by the small blocks of a book that only counts them, up to a stop or the chunk's end.
+pub(super) struct Count {
+    pub book: usize,
+    pub blocks: i64,
+    pub bytes: u64,
+}
+
 #[derive(Default)]
 pub(super) struct Changes {
     /// Each book that the chunk concerns, and its allocated bytes where the chunk begins.
     pub openings: Vec<(usize, u64)>,
     pub list: Vec<Change>,
+    /// One for each stop inside the chunk and one for its end, or none.
+    pub counts: Vec<Count>,
     /// By event.
     is_struck: Vec<bool>,
     /// By a hash of the address, the latest event there. A collision only leaves a pair standing.
@@ -67,6 +76,7 @@ impl Changes {
         };
         self.openings = books.iter().enumerate().filter_map(opening).collect();
         self.list.clear();
+        self.counts.clear();
         if self.openings.is_empty() {
             return;
         }
@@ -74,7 +84,18 @@ impl Changes {
             return;
         };
         let book_of = |shape: &Shape| books.iter().position(|rules| rules.pool == shape.pool);
-        let by_code: Vec<Option<usize>> = batch.shapes().iter().map(book_of).collect();
+        let mut by_code: Vec<Option<usize>> = batch.shapes().iter().map(book_of).collect();
+        let counting = books.iter().position(|rules| rules.only_counts_small);
+        let count = |(shape, book): (&Shape, &mut Option<usize>)| {
+            let is_small = |&mut at: &mut usize| books[at].is_small(shape.block_bytes);
+            match book.take_if(|at| Some(*at) == counting && is_small(at)).map(|_| shape.kind) {
+                Some(Kind::Allocate) => (1, shape.allocated_change()),
+                Some(Kind::Free) => (-1, shape.allocated_change()),
+                _ => (0, 0),
+            }
+        };
+        let counted: Vec<(i64, u64)> = batch.shapes().iter().zip(&mut by_code).map(count).collect();
+        let lists_any = by_code.iter().any(Option::is_some);
         let effect = |(shape, book): (&Shape, &Option<usize>)| match book {
             Some(book) if books[*book].forgets_freed_blocks() => Effect::of(shape),
             _ => Effect::NONE,
@@ -87,7 +108,20 @@ impl Changes {
         let within = later.iter().take_while(|&&seq| seq < piece.seqs.end);
         let mut from = 0;
         for to in within.map(|&seq| batch.index_of(seq)).chain([batch.len()]) {
-            self.strike_pairs(batch, &effects, std::mem::replace(&mut from, to)..to);
+            let indexes = std::mem::replace(&mut from, to)..to;
+            if let Some(book) = counting {
+                let each =
+                    batch.codes()[indexes.clone()].iter().map(|&code| counted[usize::from(code)]);
+                let (blocks, bytes) =
+                    each.fold((0, 0u64), |sum, own| (sum.0 + own.0, sum.1.wrapping_add(own.1)));
+                self.counts.push(Count { book, blocks, bytes });
+            }
+            if lists_any {
+                self.strike_pairs(batch, &effects, indexes);
+            }
+        }
+        if !lists_any {
+            return;
         }
 
         let mut stacks = batch.stack.cursor();

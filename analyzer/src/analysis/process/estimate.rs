@@ -7,7 +7,7 @@ use poolscope_schema::chunk::ChunkDecoder;
 use poolscope_schema::fact::{Description, HighWater, Pages, RegionKind};
 use poolscope_schema::{Columns, Shape};
 
-use super::book::Layer;
+use super::book::{Detail, Layer};
 use super::censuses::Taken;
 use super::join::{Between, join};
 use super::ledger::Ledger;
@@ -56,6 +56,7 @@ pub(super) fn at_mark(
     mark: &HighWater,
     mut seq: u64,
     censuses: &[Taken],
+    detail: Detail,
 ) -> Estimate {
     // A budget keeps the blocks at the highest census, and at no other moment before the events begin.
     if trace.detail_begins().is_some_and(|begins| seq < begins) {
@@ -68,7 +69,7 @@ pub(super) fn at_mark(
     let first_seq = before.map_or(0, |own| own.seq);
     let mut states: Vec<Vec<Layer>> = Vec::new();
     let seqs: Vec<u64> = [first_seq, seq].into_iter().chain(after.map(|own| own.seq)).collect();
-    Ledger::walk(trace, &seqs, |_, ledger| states.push(ledger.layers()));
+    Ledger::walk(trace, &seqs, detail, |_, ledger| states.push(ledger.layers()));
     let (pages, later) = (
         before.map_or_else(Pages::default, |own| own.pages(trace)),
         after.map(|own| own.pages(trace)),

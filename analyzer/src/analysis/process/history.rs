@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::book::Detail;
 use super::censuses::Taken;
 use super::holders::{Holder, holders, share_out_unsampled, stack_ids};
 use super::join::{Between, join};
@@ -84,7 +85,7 @@ fn for_each_tally(trace: &Trace, most_points: usize, mut visit: impl FnMut(Point
     let all = Taken::all(trace);
     let highest = (0..all.len()).max_by_key(|&index| all[index].census.rss_bytes);
     let (seqs, mut joined): (Vec<u64>, usize) = (all.iter().map(|own| own.seq).collect(), 0);
-    Ledger::walk(trace, &seqs, |index, ledger| {
+    Ledger::walk(trace, &seqs, Detail::All, |index, ledger| {
         let is_due = joined <= MOST_JOINED_ENTRIES / all.len() * index
             && index.is_multiple_of(all.len().div_ceil(most_points));
         if !is_due && Some(index) != highest && index + 1 < all.len() {

@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 
-use super::book::{Book, Layer, Role, Rules};
+use super::book::{Book, Detail, Layer, Role, Rules};
 use super::changes::Changes;
 use crate::analysis::reach::Reach;
 use crate::scan::{Scratch, map_in_order};
@@ -21,8 +21,9 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
-    fn new(trace: &Trace) -> Ledger {
-        let open = |pool| Some(Book::new(Rules::of(trace, pool)?, pool.opening.allocated_bytes));
+    fn new(trace: &Trace, detail: Detail) -> Ledger {
+        let open =
+            |pool| Some(Book::new(Rules::of(trace, pool, detail)?, pool.opening.allocated_bytes));
         let mut books: Vec<Book> = trace.meta().all_pools().filter_map(open).collect();
         let has_former = books.iter().any(|book| book.rules.role == Role::FormerHeap);
         let light = books.iter().find(|book| has_former && book.rules.is_light());
@@ -32,8 +33,13 @@ impl Ledger {
     }
 
     /// Shows `visit` the ledger at each of the rising `seqs`, with that one's index.
-    pub fn walk(trace: &Trace, seqs: &[u64], mut visit: impl FnMut(usize, &Ledger)) {
-        let mut ledger = Ledger::new(trace);
+    pub fn walk(
+        trace: &Trace,
+        seqs: &[u64],
+        detail: Detail,
+        mut visit: impl FnMut(usize, &Ledger),
+    ) {
+        let mut ledger = Ledger::new(trace, detail);
         let rules: Vec<Rules> = ledger.books.iter().map(|book| book.rules).collect();
         let mut visit = |index: usize, ledger: &mut Ledger| {
             ledger.seq = seqs[index];
@@ -54,12 +60,15 @@ impl Ledger {
             for &(book, allocated_bytes) in &changes.openings {
                 ledger.books[book].allocated_bytes = allocated_bytes;
             }
-            let mut left = changes.list.iter().peekable();
+            let (mut left, mut counts) = (changes.list.iter().peekable(), changes.counts.iter());
             loop {
                 let stop = stops.next_if(|stop| stop.1 < piece.seqs.end);
                 let seq = stop.map_or(piece.seqs.end, |stop| stop.1);
                 while let Some(change) = left.next_if(|change| change.block.seq < seq) {
                     ledger.books[change.book].apply(&change.shape, change.block);
+                }
+                if let Some(count) = counts.next() {
+                    ledger.books[count.book].count(count.blocks, count.bytes);
                 }
                 if piece.is_outline {
                     ledger.books.iter_mut().for_each(|book| book.restore(trace, piece, seq));

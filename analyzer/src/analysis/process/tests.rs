@@ -11,8 +11,10 @@ use poolscope_schema::{
     Body, Event, Fact, FactNote, Kind, Note, PoolId, Shape, StackId, Totals, TraceWriter,
 };
 
-use super::{Account, Footprint, Point, Stacked, history, run_peak};
+use super::book::Detail;
+use super::{Account, Footprint, Holder, Point, Stacked, history, run_peak};
 use crate::analysis::moment::Moment;
+use crate::analysis::sites::Grouping;
 use crate::scan::testing::Random;
 use crate::trace::Trace;
 
@@ -203,7 +205,18 @@ fn blocks_that_come_and_go_between_two_stops_change_no_account() {
         let trace = made.trace();
         let points = history(&trace);
         let at = |point: &Point| Account::at(&trace, &Moment::TimeUs(point.time_us)).unwrap();
-        (points.iter().map(at).collect::<Vec<_>>(), points)
+        let accounts: Vec<Account> = points.iter().map(at).collect();
+        for (point, whole) in points.iter().zip(&accounts) {
+            let (moment, detail) = (Moment::TimeUs(point.time_us), Detail::Outside(PoolId(HEAP)));
+            let quick =
+                Account::in_detail(&trace, &moment, Grouping::OwnLine, None, detail).unwrap();
+            let outside = |own: &Account| {
+                let is_outside = |own: &&Holder| own.pool.as_deref() != Some("heap");
+                (own.parts, Vec::from_iter(own.holders.iter().filter(is_outside).cloned()))
+            };
+            assert_eq!(outside(&quick), outside(whole), "seed {seed}");
+        }
+        (accounts, points)
     };
     for seed in 0..12 {
         let plain = accounts(seed, 1);

@@ -7,6 +7,7 @@ use poolscope_schema::PoolId;
 use serde::Serialize;
 
 use super::account::Account;
+use super::book::Detail;
 use super::censuses::{has_census, peak_rss};
 use super::holders::Holder;
 use super::parts::{Part, Parts};
@@ -261,7 +262,19 @@ impl Beside {
         {
             return None;
         }
-        let (account, name) = (Account::at(trace, moment).ok()?, &trace.meta().pool(pool)?.name);
+        let name = &trace.meta().pool(pool)?.name;
+        let least_untouched_bytes = TRIFLE_BYTES.max(allocated_bytes / 10);
+        let account =
+            |detail| Account::in_detail(trace, moment, Grouping::OwnLine, None, detail).ok();
+        // The pool's small blocks matter only to its own rows, and to which other site is split.
+        let suffices = |quick: &Account| {
+            let is_outside = |own: &&Holder| own.pool.as_ref() != Some(name);
+            let inside = quick.holders.iter().filter(|own| !is_outside(own));
+            sum(inside.map(|own| own.untouched_bytes)) <= least_untouched_bytes
+                && quick.rows.iter().filter(is_outside).eq(quick.holders.iter().filter(is_outside))
+        };
+        let account =
+            account(Detail::Outside(pool)).filter(suffices).or_else(|| account(Detail::All))?;
         let (inside, outside): (Vec<_>, Vec<_>) =
             account.rows.into_iter().partition(|own| own.pool.as_ref() == Some(name));
         let pool_bytes = sum(inside.iter().map(|own| own.site.bytes));
@@ -272,7 +285,7 @@ impl Beside {
         });
         outside.truncate(Beside::ROWS);
         let mut untouched = rows(inside, Grouping::OwnLine);
-        untouched.retain(|row| row.holder.untouched_bytes > TRIFLE_BYTES.max(allocated_bytes / 10));
+        untouched.retain(|row| row.holder.untouched_bytes > least_untouched_bytes);
         untouched.sort_by_key(|row| Reverse(row.holder.untouched_bytes));
         untouched.truncate(Beside::ROWS);
         (!outside.is_empty() || !untouched.is_empty()).then_some(Beside {

@@ -8,7 +8,7 @@ use poolscope_schema::fact::{Pages, RegionKind};
 use poolscope_schema::{Columns, PoolId};
 
 use super::PageMap;
-use crate::analysis::process::book::Placed;
+use crate::analysis::process::book::{Detail, Placed};
 use crate::analysis::process::censuses::{Taken, high_water};
 use crate::analysis::process::estimate;
 use crate::analysis::process::join::{Between, join};
@@ -77,7 +77,7 @@ impl HeapSurvey {
         let seqs: Vec<u64> = all.iter().map(|own| own.seq).collect();
         let (mut survey, mut levels) = (HeapSurvey::default(), Vec::new());
         let (mut joined, mut whole) = (0, HashSet::default());
-        Ledger::walk(trace, &seqs, |index, ledger| {
+        Ledger::walk(trace, &seqs, Detail::All, |index, ledger| {
             let is_due = joined <= MOST_JOINED_ENTRIES / all.len() * index;
             if !is_due && Some(index) != highest && index + 1 < all.len() {
                 return;
@@ -102,7 +102,13 @@ impl HeapSurvey {
         let seen_bytes = every.iter().map(|own| own.census.rss_bytes).max().unwrap_or(u64::MAX);
         if let Some(mark) = high_water(trace).filter(|own| own.bytes - own.bytes / 100 > seen_bytes)
         {
-            let peak = estimate::at_mark(trace, &mark, estimate::place_of(trace, &mark), &every);
+            let peak = estimate::at_mark(
+                trace,
+                &mark,
+                estimate::place_of(trace, &mark),
+                &every,
+                Detail::All,
+            );
             let time_us = trace.time_of(peak.seq).map_or(mark.by_us, |us| us.min(mark.by_us));
             let (level, unexplained) = level(trace, heap, &peak.tally, peak.seq, time_us);
             let is_replayed = peak.seq >= begins && !levels.is_empty();

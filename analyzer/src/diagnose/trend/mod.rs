@@ -243,7 +243,8 @@ impl Findings {
         }
         let is_inside = |own: &&Footprint| own.part == Some(Part::Live) && self.slopes.is_none();
         let inside = self.footprint.as_ref().filter(is_inside).filter(|_| !series.is_joined);
-        self.filling = inside.and_then(|own| residence.filling(series, own));
+        self.filling =
+            inside.and_then(|own| residence.filling(series, own.growth_bytes, own.still_growing));
         self.footprint.take_if(|_| self.filling.is_some());
         let leaks = self.sites.sites.iter().filter(|own| own.is_growing());
         let leaks: Vec<&str> = leaks.map(|own| own.site.name.as_str()).collect();

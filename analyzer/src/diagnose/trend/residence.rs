@@ -5,7 +5,6 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::series::{Row, Series, early_and_late};
-use super::split::Footprint;
 use crate::analysis::process::{self, Holder, Part, Point, Stacked};
 use crate::analysis::sites::{Amount, SiteHistory};
 use crate::trace::Trace;
@@ -116,7 +115,12 @@ impl Residence {
     }
 
     /// The holder in a level pool that accounts for most of the growth of RSS, if there is one.
-    pub fn filling(&self, series: &Series, rss: &Footprint) -> Option<Filling> {
+    pub fn filling(
+        &self,
+        series: &Series,
+        rss_growth_bytes: u64,
+        still_growing: bool,
+    ) -> Option<Filling> {
         let (early, late) = early_and_late(&series.rows);
         let rise = |bytes: &[u64]| {
             let mean = |rows: &[Row]| {
@@ -129,11 +133,11 @@ impl Residence {
         let live = of_pool.filter(|own| own.0.part == Part::Live);
         let (holder, growth_bytes) =
             live.map(|own| (&own.0, rise(&own.1))).max_by_key(|own| own.1)?;
-        (growth_bytes > rss.growth_bytes / 2).then(|| Filling {
+        (growth_bytes > rss_growth_bytes / 2).then(|| Filling {
             site: holder.site.full_name(),
             growth_bytes,
             untouched_bytes: holder.untouched_bytes,
-            still_growing: rss.still_growing,
+            still_growing,
         })
     }
 

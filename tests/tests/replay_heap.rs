@@ -83,7 +83,10 @@ fn predicted_peaks_are_those_of_real_runs() {
 #[test]
 fn trims_tunings_and_the_ends_of_threads_are_replayed() {
     for job in ["trimmed", "one-arena", "brief"] {
-        assert_predicted(job, &["default"]);
+        let found = replay(&record(job, &[]), &["default"]);
+        let (bytes, real_bytes) =
+            (number(&found["results"][0]["peak_rss_bytes"]), real_peak_bytes(job, ""));
+        assert!(bytes.abs_diff(real_bytes) <= real_bytes / 3, "{job}: {bytes} for {real_bytes}");
     }
 }
 

@@ -142,6 +142,38 @@ pub fn words(path: &Path) -> Vec<u64> {
         .collect()
 }
 
+/// The process that holds the lock on the control file of the recording in `spools`.
+pub fn sealer_in(spools: &Path) -> i32 {
+    use std::os::unix::fs::MetadataExt;
+    let holder = || {
+        let control = spools
+            .read_dir()
+            .ok()?
+            .flatten()
+            .find_map(|entry| entry.path().join("control").metadata().ok())?;
+        let file = format!(
+            "{:02x}:{:02x}:{}",
+            libc::major(control.dev()),
+            libc::minor(control.dev()),
+            control.ino()
+        );
+        let locks = std::fs::read_to_string("/proc/locks").unwrap();
+        locks.lines().find_map(|line| match line.split_whitespace().collect::<Vec<_>>()[1..] {
+            ["FLOCK", _, "WRITE", pid, locked, ..] if locked == file => {
+                // A lock whose owner is unknown has the id 0, which `kill` takes for this group.
+                pid.parse().ok().filter(|&pid| pid > 0)
+            }
+            _ => None,
+        })
+    };
+    let mut found = None;
+    wait_until(|| {
+        found = holder();
+        found.is_some()
+    });
+    found.unwrap()
+}
+
 /// Signals a process that the test started or, with a negative id, its group.
 pub fn signal(pid: i32, signal: i32) {
     // SAFETY: `kill` takes plain numbers.

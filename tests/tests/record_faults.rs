@@ -3,13 +3,15 @@
 //! `POOLSCOPE_TEST_KILLS` sets how many times the kill test runs.
 
 use std::fs;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use poolscope_tests::recording::{Scratch, installed, number, pool, signal, wait_until, words};
+use poolscope_tests::recording::{
+    Scratch, installed, number, pool, sealer_in, signal, wait_until, words,
+};
 use poolscope_tests::{Outcome, binary, compile, skipped};
 
 /// `tally.c` under `record`, in a process group of its own.
@@ -69,36 +71,8 @@ impl Tally {
         wait_until(|| self.calls().iter().sum::<u64>() >= wanted && !self.calls().contains(&0));
     }
 
-    /// The process that holds the lock on this recording's control file.
     fn sealer(&self) -> i32 {
-        let holder = || {
-            let control = self
-                .spools
-                .read_dir()
-                .ok()?
-                .flatten()
-                .find_map(|entry| entry.path().join("control").metadata().ok())?;
-            let file = format!(
-                "{:02x}:{:02x}:{}",
-                libc::major(control.dev()),
-                libc::minor(control.dev()),
-                control.ino()
-            );
-            let locks = fs::read_to_string("/proc/locks").unwrap();
-            locks.lines().find_map(|line| match line.split_whitespace().collect::<Vec<_>>()[1..] {
-                ["FLOCK", _, "WRITE", pid, locked, ..] if locked == file => {
-                    // A lock whose owner is unknown has the id 0, which `kill` takes for this group.
-                    pid.parse().ok().filter(|&pid| pid > 0)
-                }
-                _ => None,
-            })
-        };
-        let mut found = None;
-        wait_until(|| {
-            found = holder();
-            found.is_some()
-        });
-        found.unwrap()
+        sealer_in(&self.spools)
     }
 
     /// Kills the sealer, and waits until another has taken its place and made room in the spool.

@@ -2,11 +2,12 @@
 
 #![cfg(target_arch = "x86_64")]
 
+use std::io::{BufRead, BufReader};
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::OnceLock;
 
-use poolscope_tests::recording::{Scratch, pool};
+use poolscope_tests::recording::{Scratch, pool, sealer_in, signal};
 use poolscope_tests::{Outcome, compile, compile_with};
 
 fn sandbox() -> &'static str {
@@ -41,6 +42,27 @@ fn hooks_make_only_the_documented_system_calls() {
     let list =
         "only `futex`, `clock_gettime`, `gettid`, `getpid`, `rt_sigprocmask`, `mmap` and `munmap`.";
     assert!(manual.contains(list));
+}
+
+/// The process must not read its own peak in the sealer's place.
+#[test]
+fn a_stalled_sealer_makes_no_hook_open_a_file_at_the_exit() {
+    let (scratch, _) = survives("sampled", &["none", "-"]);
+    std::fs::remove_dir_all(scratch.path().join("run")).unwrap();
+    let script = r#"echo ready; read go; exec "$0" unnoticed documented"#;
+    let mut recorder = scratch.recorder("");
+    recorder.args(["sh", "-c", script, sandbox()]).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut record = recorder.spawn().unwrap();
+    let mut lines = BufReader::new(record.stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert_eq!(lines.next().as_deref(), Some("ready"));
+    let sealer = sealer_in(&scratch.path().join("run"));
+    signal(sealer, libc::SIGSTOP);
+    drop(record.stdin.take());
+    let last = lines.next();
+    // This outlasts the program's wait for its last census.
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    signal(sealer, libc::SIGCONT);
+    assert_eq!((last.as_deref(), record.wait().unwrap().code()), (Some("done"), Some(0)));
 }
 
 #[test]

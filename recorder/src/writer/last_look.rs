@@ -21,7 +21,8 @@ const LONGEST_WAIT_US: u64 = 500_000;
 /// Call this before the process image ends, and with `None` if it goes on after all.
 ///
 /// The sealer reads the peak where it can, because the process may be under a seccomp filter that no
-/// hook saw, and which would kill it for opening a file.
+/// hook saw, and which would kill it for opening a file. So if the sealer has stalled, the peak stays
+/// unknown.
 pub fn take(session: &Session, ending: Option<Ending>) {
     let (words, now_us) = (session.spool.words(), session.now_us());
     let peak = &words[word::FINAL_PEAK_BYTES];
@@ -30,13 +31,18 @@ pub fn take(session: &Session, ending: Option<Ending>) {
     let has_sealer = !sys::is_marked_dead(&words[word::ATTACHER]);
     let Some(ending) = ending.filter(|_| has_sealer) else { return };
 
-    let may_wait = ending != Ending::Replaced && words[word::DROPPING].load(Relaxed) == 0;
+    let may_wait = ending != Ending::Replaced;
+    if may_wait && words[word::DROPPING].load(Relaxed) != 0 {
+        return;
+    }
     let is_command = session.spool_dir.get(Counter::CommandPid) == u64::from(session.pid);
     let is_notable = is_command || ending == Ending::Stopped || now_us >= WORTH_A_WAIT_US;
     if may_wait && (is_notable || !sys::may_call_kernel()) {
         await_sealer(session);
     }
+    let is_unanswered = words[word::EXIT_CENSUS].load(Acquire) == ExitCensus::Asked as u64;
     if peak.load(Acquire) == 0
+        && !is_unanswered
         && sys::may_call_kernel()
         && let Some(status) = Status::read("/proc/self/status")
     {

@@ -64,24 +64,33 @@ impl Residence {
         figure(from) as f64 * (1.0 - share) + figure(to) as f64 * share
     }
 
-    fn mean(&self, rows: &[Row], part: Part) -> f64 {
+    /// The mean of a figure of the censuses, at the times of `rows`.
+    fn mean(&self, rows: &[Row], figure: impl Fn(usize) -> u64) -> f64 {
         let times = || rows.iter().filter_map(|row| row.time_us);
-        let bytes = |time_us| self.at(time_us, |index| self.0.points[index].parts.get(part));
-        times().map(bytes).sum::<f64>() / times().count().max(1) as f64
+        times().map(|time_us| self.at(time_us, &figure)).sum::<f64>()
+            / times().count().max(1) as f64
+    }
+
+    /// A figure's change from the tenth of a series after its warm-up to its last tenth.
+    fn change(&self, series: &Series, figure: impl Fn(usize) -> u64) -> f64 {
+        let (early, late) = early_and_late(&series.rows);
+        self.mean(late, &figure) - self.mean(early, &figure)
+    }
+
+    fn part(&self, part: Part) -> impl Fn(usize) -> u64 {
+        move |index| self.0.points[index].parts.get(part)
     }
 
     /// What a part held in the last tenth of a series.
     pub fn late_bytes(&self, series: &Series, part: Part) -> u64 {
-        self.mean(early_and_late(&series.rows).1, part) as u64
+        self.mean(early_and_late(&series.rows).1, self.part(part)) as u64
     }
 
-    /// Each part's change from the tenth of a series after its warm-up to its last tenth. What grew
-    /// most comes first.
+    /// Each part's change. What grew most comes first.
     pub fn changes(&self, series: &Series) -> Vec<PartChange> {
-        let (early, late) = early_and_late(&series.rows);
         let change = |part| PartChange {
             part,
-            change_bytes: (self.mean(late, part) - self.mean(early, part)).round() as i64,
+            change_bytes: self.change(series, self.part(part)).round() as i64,
         };
         let mut changes = Part::ALL.map(change).to_vec();
         changes.sort_by_key(|own| std::cmp::Reverse(own.change_bytes));
@@ -121,14 +130,7 @@ impl Residence {
         rss_growth_bytes: u64,
         still_growing: bool,
     ) -> Option<Filling> {
-        let (early, late) = early_and_late(&series.rows);
-        let rise = |bytes: &[u64]| {
-            let mean = |rows: &[Row]| {
-                let held = |row: &Row| self.at(row.time_us.unwrap_or(0), |index| bytes[index]);
-                rows.iter().map(held).sum::<f64>() / rows.len() as f64
-            };
-            (mean(late) - mean(early)) as u64
-        };
+        let rise = |bytes: &[u64]| self.change(series, |index| bytes[index]) as u64;
         let of_pool = self.0.holders.iter().filter(|own| own.0.pool == series.pool);
         let live = of_pool.filter(|own| own.0.part == Part::Live);
         let (holder, growth_bytes) =

@@ -118,12 +118,14 @@ impl Limits {
         if let Some(limit) = self.growth_bytes {
             findings.extend(growth::findings(trace, filter, only_process, limit));
         }
-        let cause = match summary.outcome.oom_killed {
+        let cause = || match summary.outcome.oom_killed {
             true => Some("the kernel's OOM killer ended the process"),
             false => refused_mapping_bytes(trace)
                 .map(|_| "the process ended after it was refused a mapping"),
         };
-        if let Some((limit, cause)) = self.failed_allocations.zip(cause) {
+        if let Some(limit) = self.failed_allocations
+            && let Some(cause) = cause()
+        {
             let detail = Some(cause.to_owned());
             let killed = measured(Gate::FailedAllocations, None, limit);
             findings.push(Finding { outcome: Ruling::Failed, detail, ..killed });

@@ -8,6 +8,7 @@ pub mod launching;
 pub mod logged;
 #[cfg(target_os = "linux")]
 pub mod recording;
+#[cfg(target_os = "linux")]
 pub mod running;
 #[cfg(target_os = "linux")]
 pub mod service;

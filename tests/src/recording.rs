@@ -1,6 +1,7 @@
 //! Making recordings, and reading them back through the command line.
 
 use std::ffi::OsStr;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
@@ -144,7 +145,6 @@ pub fn words(path: &Path) -> Vec<u64> {
 
 /// The process that holds the lock on the control file of the recording in `spools`.
 pub fn sealer_in(spools: &Path) -> i32 {
-    use std::os::unix::fs::MetadataExt;
     let holder = || {
         let control = spools
             .read_dir()
